@@ -22,6 +22,9 @@ class Work:
     reference: Path | None = None
     """What the result must answer like: `traced`, after the weight steps."""
 
+    training: Path | None = None
+    """A folder with the live object as a checkpoint, optimizer included. Steps change it too."""
+
     result: Path | None = None
     """The folder to publish. It holds real files, never links."""
 
