@@ -1,10 +1,35 @@
 """The kinds of value that settings are made of."""
 
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
+
+from export_pipeline.transforms.text import suggestion
+
+
+class KeyProblem(ValueError):
+    """A fault that lies with one key of a section, so that the message can give its line."""
+
+    def __init__(self, key: Any, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def known_keys(mapping: Mapping[Any, Any], known: Iterable[str]) -> dict[str, Any]:
+    """Returns `mapping` with its keys spelled as in `known`, whatever their letter case."""
+    known = list(known)
+    found: dict[str, Any] = {}
+    for key, value in mapping.items():
+        name = str(key).strip().lower()
+        if name not in known:
+            raise KeyProblem(key, f"unknown key {key!r}. {suggestion(name, known)}")
+        if name in found:
+            raise KeyProblem(key, f"the key {name!r} is repeated. Keep one of the two.")
+        found[name] = value
+    return found
 
 
 class Location(str):
@@ -39,15 +64,49 @@ def _source(text: str) -> FunctionName | Location:
     return FunctionName(text) if FunctionName.PATTERN.fullmatch(text) else Location(text)
 
 
-LocationField = Annotated[str, AfterValidator(Location)]
+def _path(value: Any) -> Any:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(value, str) and (not value.strip() or "\0" in value):
+        raise ValueError("a path is expected")
+    return value
+
+
+LocationField = Annotated[str, BeforeValidator(_path), AfterValidator(Location)]
 FunctionField = Annotated[str, AfterValidator(_function)]
-SourceField = Annotated[str, AfterValidator(_source)]
+SourceField = Annotated[str, BeforeValidator(_path), AfterValidator(_source)]
 
 
 class Section(BaseModel):
     """A group of settings: immutable, and closed to unknown keys."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, populate_by_name=True)
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        populate_by_name=True,
+        str_strip_whitespace=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        defer_build=True,
+    )
+
+    @classmethod
+    def spelled_keys(cls) -> list[str]:
+        """The keys as a config spells them."""
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_keys(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        aliases = {
+            other: field.alias or name
+            for name, field in cls.model_fields.items()
+            for other in (name, *getattr(field.validation_alias, "choices", ()))
+        }
+        spelled = {aliases.get(key, key): value for key, value in given.items()}
+        # A key without a value is as good as left out.
+        return {k: v for k, v in known_keys(spelled, cls.spelled_keys()).items() if v is not None}
 
     def map_locations(self, change: Callable[[str], str]) -> Self:
         """Returns a copy with `change` applied to every path, those of `file.py:function` too."""

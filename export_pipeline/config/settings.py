@@ -1,56 +1,153 @@
 """The settings of one export."""
 
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, field_validator, model_validator
 
-from export_pipeline.config.fields import FunctionField, LocationField, Section, SourceField
+from export_pipeline.config import values
+from export_pipeline.config.fields import (
+    FunctionField,
+    FunctionName,
+    KeyProblem,
+    LocationField,
+    Section,
+    SourceField,
+)
 from export_pipeline.config.steps import WeightStep
-
-Precision = Literal[
-    "float32", "float16", "bfloat16", "int8", "mixed_float16", "mixed_bfloat16", "auto"
-]
+from export_pipeline.config.values import Precision as Precision
 
 
 class TensorNames(Section):
     """A signature of a TF1 checkpoint's graph: names for clients, mapped to tensor names."""
 
-    inputs: dict[str, str]
-    outputs: dict[str, str]
+    inputs: dict[values.Word, values.Word]
+    outputs: dict[values.Word, values.Word] = Field(min_length=1)
 
 
 class Preprocess(Section):
     """A tf.Transform to analyse (`fn` and `data`), or one that already was (`from`)."""
 
-    fn: FunctionField | None = None
-    data: LocationField | None = None
-    schema_: LocationField | None = Field(None, alias="schema")
-    from_: LocationField | None = Field(None, alias="from")
+    fn: FunctionField | None = Field(None, description="The preprocessing_fn, as file.py:function.")
+    data: LocationField | None = Field(None, description="The file or glob to analyse.")
+    schema_: LocationField | None = Field(
+        None, alias="schema", description="A schema.pbtxt for the data. Default: inferred."
+    )
+    from_: LocationField | None = Field(
+        None, alias="from", description="The output folder of an earlier tf.Transform run."
+    )
+
+    @model_validator(mode="after")
+    def _is_one_form(self) -> Self:
+        if self.from_ and (self.fn or self.data or self.schema_):
+            raise ValueError("`from` is already analysed, so it takes no `fn`, `data` or `schema`")
+        if not self.from_ and not (self.fn and self.data):
+            raise ValueError("give both `fn` and `data`, or else `from`")
+        return self
 
 
 class Settings(Section):
     """One export."""
 
-    name: str
-    source: SourceField | None = None
-    args: dict[str, Any] = {}
-    depends_on: list[LocationField] | None = None
-    signatures: dict[str, str | TensorNames] | None = None
-    strip_control_dependencies: bool = False
-    device: str | None = None
-    precision: Precision | None = None
-    keep_float32: list[str] = []
-    samples: LocationField | dict[str, LocationField] | None = None
-    label: str | None = None
-    max_error: float | dict[str, float] | None = None
-    min_agreement: float | dict[str, float] | None = None
-    max_accuracy_drop: float | None = None
-    verify: Literal["outputs", "load", "none"] = "outputs"
-    weights: list[WeightStep] = []
-    preprocess: Preprocess | None = None
-    format: Literal["savedmodel", "keras", "checkpoint"] = "savedmodel"
-    version_number: int | None = None
-    keep_versions: int | None = None
-    timeout: float | None = None
-    warmup: bool = True
-    trust_lambda_layers: bool = False
+    name: values.NameField = Field(description="The model's folder inside the output folder.")
+    source: SourceField | None = Field(
+        None,
+        description="A builder (file.py:function), a SavedModel, a folder of versions, a Keras "
+        "file, a tf.Transform output or a checkpoint. A glob gives one export per match.",
+    )
+    args: dict[str, Any] = Field({}, description="Keyword arguments for the builder.")
+    depends_on: Annotated[list[LocationField], values.OneOrMore] | None = Field(
+        None, description="Every file that the builder reads. With it, unchanged runs skip tracing."
+    )
+    signatures: dict[values.Word, values.Word | TensorNames] | None = Field(
+        None, min_length=1, description="The signatures to keep, as {new name: old name}."
+    )
+    strip_control_dependencies: bool = Field(
+        False, description="Drop asserts, prints and writes that feed no output."
+    )
+    device: values.DeviceField | None = Field(
+        None, description="keep, or a device such as /GPU:0. Default: clear all placements."
+    )
+    precision: values.PrecisionField | None = Field(
+        None, description="How weights are stored and computed with. Default: as in the source."
+    )
+    keep_float32: Annotated[list[values.Word], values.OneOrMore] = Field(
+        [], description="Patterns of weights or ops that the port leaves alone."
+    )
+    samples: LocationField | dict[str, LocationField] | None = Field(
+        None, description="A file of rows for the gate, or a map of such files by signature."
+    )
+    label: values.Word | None = Field(None, description="The samples' label column.")
+    max_error: values.Limit | dict[str, values.Limit] | None = Field(
+        None, description="The most that max|result - source| / max|source| may be for an output."
+    )
+    min_agreement: values.Share | dict[str, values.Share] | None = Field(
+        None, description="The least share of equal values and equal top classes, from 0 to 1."
+    )
+    max_accuracy_drop: values.Share | None = Field(
+        None, description="The most accuracy that may be lost on labelled samples, from 0 to 1."
+    )
+    verify: values.VerifyField = Field(
+        "outputs", description="What the gate checks. Default: outputs."
+    )
+    weights: Annotated[list[WeightStep], values.OneOrMore] = Field(
+        [], description="Steps that change the weights before the port, in order."
+    )
+    preprocess: Preprocess | None = Field(
+        None, description="A tf.Transform to put in front of the model: {fn, data} or {from}."
+    )
+    format: values.FormatField = Field(
+        "savedmodel", description="What to publish. Default: savedmodel."
+    )
+    version_number: values.VersionNumber | None = Field(
+        None, description="The number to publish under. Default: the next one."
+    )
+    keep_versions: values.Count | None = Field(
+        None, description="How many versions to keep after publishing. Default: all."
+    )
+    timeout: values.Seconds | None = Field(None, description="Seconds that one export may take.")
+    warmup: bool = Field(
+        True, description="Store sample rows in the model as warm-up requests. Default: true."
+    )
+    trust_lambda_layers: bool = Field(
+        False, description="Run the Python bytecode of Lambda layers in a Keras file."
+    )
+
+    @field_validator("signatures", mode="before")
+    @classmethod
+    def _names_alone_are_kept(cls, given: Any) -> Any:
+        given = [given] if isinstance(given, str) else given
+        if isinstance(given, list | tuple) and all(isinstance(name, str) for name in given):
+            return {name: name for name in given}
+        return given
+
+    @model_validator(mode="after")
+    def _keys_go_together(self) -> Self:
+        if not self.source and not self.preprocess:
+            raise ValueError("it has no `source`. Give one, or `preprocess` for a transform alone")
+        for key, reason in idle_keys(dict(self)).items():
+            raise KeyProblem(key, f"`{key}` {reason}")
+        if self.precision == "auto" and self.verify != "outputs":
+            raise KeyProblem("verify", "`precision: auto` asks the gate, so keep `verify: outputs`")
+        if self.format != "savedmodel" and self.preprocess:
+            raise KeyProblem("format", f"`format: {self.format}` cannot hold `preprocess`")
+        if self.format != "savedmodel" and self.precision in ("int8", "auto"):
+            raise KeyProblem("format", f"`precision: {self.precision}` needs `format: savedmodel`")
+        if "__saved_model_init_op" in (self.signatures or {}):
+            raise KeyProblem("signatures", "the name __saved_model_init_op is TensorFlow's own")
+        return self
+
+
+def idle_keys(given: Mapping[str, Any]) -> dict[str, str]:
+    """The keys that are set but could do nothing for lack of another, each with the reason."""
+    idle = {}
+    source = str(given.get("source") or "").strip()
+    if given.get("args") and not FunctionName.PATTERN.fullmatch(source):
+        idle["args"] = "are for a builder, and `source` is not one (file.py:function)"
+    if given.get("weights") and not source:
+        idle["weights"] = "change a model, and there is no `source`"
+    if given.get("label") and not given.get("samples"):
+        idle["label"] = "names a column of `samples`, and there are none"
+    if given.get("max_accuracy_drop") is not None and ("label" in idle or not given.get("label")):
+        idle["max_accuracy_drop"] = "needs `samples` and their `label`"
+    return idle

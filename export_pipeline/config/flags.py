@@ -1,0 +1,73 @@
+"""The keys of an export as command-line flags."""
+
+import argparse
+from collections.abc import Iterable
+from typing import Any, get_args
+
+from export_pipeline.config import values
+from export_pipeline.config.settings import Settings
+
+_PREFIX = "setting_"
+_LISTS = ("depends_on", "keep_float32")
+_STRUCTURED = ("args", "signatures", "weights", "preprocess")
+_MAPS_TOO = ("samples", "max_error", "min_agreement")
+_CHOICES = {"precision": values.Precision, "verify": values.Verify, "format": values.Format}
+_METAVARS = {
+    **dict.fromkeys(_STRUCTURED, "YAML"),
+    **dict.fromkeys(["samples", "depends_on"], "FILE"),
+    **dict.fromkeys(["max_error", "min_agreement", "max_accuracy_drop"], "LIMIT"),
+    **dict.fromkeys(["version_number", "keep_versions"], "N"),
+    "keep_float32": "PATTERN",
+    "label": "COLUMN",
+    "timeout": "SECONDS",
+}
+_TRUTHS = {True: ("true", "yes", "on", "1"), False: ("false", "no", "off", "0")}
+
+
+def add_setting_flags(parser: argparse.ArgumentParser, keys: Iterable[str] | None = None) -> None:
+    """Adds `--KEY=VALUE` for these keys, or for all but `name` and `source`."""
+    fields = Settings.model_fields
+    group = parser.add_argument_group("settings, as in a config")
+    for key in [key for key in fields if key not in ("name", "source")] if keys is None else keys:
+        text = fields[key].description or ""
+        if key in _CHOICES:
+            text += f" One of {', '.join(get_args(_CHOICES[key]))}."
+        if fields[key].annotation is bool:
+            _add_switch(group, key, text)
+            continue
+        group.add_argument(
+            f"--{key}",
+            dest=_PREFIX + key,
+            action="append" if key in _LISTS else "store",
+            default=argparse.SUPPRESS,
+            metavar=_METAVARS.get(key, key.upper()),
+            help=text + " May be repeated." * (key in _LISTS),
+        )
+
+
+def _add_switch(group: Any, key: str, text: str) -> None:
+    """absl's forms: `--key`, `--nokey` and `--key=false`. None of them takes the next word."""
+    common = {"dest": _PREFIX + key, "action": "store_const", "default": argparse.SUPPRESS}
+    group.add_argument(f"--{key}", const=True, help=f"{text} Off: --no{key}.", **common)
+    group.add_argument(f"--no{key}", const=False, help=argparse.SUPPRESS, **common)
+    for truth, words in _TRUTHS.items():
+        forms = {f"--{key}={case(word)}" for word in words for case in (str, str.title, str.upper)}
+        group.add_argument(*sorted(forms), const=truth, help=argparse.SUPPRESS, **common)
+
+
+def settings_in(namespace: argparse.Namespace) -> dict[str, Any]:
+    """The keys that were given as flags, ready for `settings_from`."""
+    given = vars(namespace).items()
+    flags = {name.removeprefix(_PREFIX): v for name, v in given if name.startswith(_PREFIX)}
+    return {key: _read(key, value) for key, value in flags.items()}
+
+
+def _read(key: str, value: Any) -> Any:
+    if key in _LISTS:
+        # `--depends_on=` vouches that there is nothing else.
+        return [item for item in value if item]
+    if key in _STRUCTURED or (key in _MAPS_TOO and value.lstrip().startswith("{")):
+        from export_pipeline.config.document import parse
+
+        return parse(value, f"--{key}", key)
+    return value

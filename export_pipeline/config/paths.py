@@ -1,0 +1,86 @@
+"""Paths as a config writes them: relative to it, with `~`, or as globs."""
+
+import fnmatch
+import os
+import re
+from pathlib import Path
+
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
+_WILDCARD = re.compile(r"[*?]|\[.+\]")
+_CHECKPOINT_PART = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})$")
+
+
+def is_url(location: str) -> bool:
+    return bool(_URL.match(location))
+
+
+def absolute(location: str, base: str | Path) -> str:
+    """`location` as seen from the folder `base`. A bucket's URL stays as it is."""
+    location = location.removeprefix("file://")
+    if is_url(location):
+        scheme, _, rest = location.partition("://")
+        return f"{scheme.lower()}://{rest}"
+    path = Path(base).absolute() / os.path.expanduser(location)  # noqa: PTH111 (never raises)
+    if "\\" in location and not exists(str(path)):
+        return absolute(location.replace("\\", "/"), base)
+    # `..` after a link leads from where the link points, so it cannot be dropped as mere text.
+    if ".." in path.parts:
+        last = len(path.parts) - path.parts[::-1].index("..")
+        path = Path(os.path.realpath(Path(*path.parts[:last])), *path.parts[last:])
+    return str(path)
+
+
+def exists(location: str) -> bool:
+    """Whether a local file, folder or checkpoint prefix is there."""
+    return any(map(os.path.exists, (location, f"{location}.index")))
+
+
+def is_glob(location: str) -> bool:
+    """Whether it has wildcards. Brackets in the name of something that exists are just brackets."""
+    if is_url(location):
+        return bool(_WILDCARD.search(location))
+    path = Path(location)
+    return any(
+        _WILDCARD.search(part.name) and not exists(str(part)) for part in (path, *path.parents)
+    )
+
+
+def matches(pattern: str) -> list[str]:
+    """The local paths that an absolute path or glob names, sorted. Hidden files need their dot."""
+    root, *parts = Path(pattern).parts
+    found = [Path(root)]
+    for index, part in enumerate(parts):
+        last = index == len(parts) - 1
+        found = [match for folder in found for match in _step(folder, part, last)]
+    return sorted(set(map(str, found)))
+
+
+def _step(folder: Path, part: str, last: bool) -> list[Path]:
+    if os.path.exists(folder / part):  # noqa: PTH110 (never raises)
+        return [folder / part]
+    if not _WILDCARD.search(part) or not folder.is_dir() or not os.access(folder, os.R_OK):
+        return []
+    shown = [p for p in folder.iterdir() if part.startswith(".") or not p.name.startswith(".")]
+    if part == "**" and not last:
+        below = [p for p in shown if p.is_dir() and not p.is_symlink()]
+        return [folder, *(deeper for p in below for deeper in _step(p, part, last))]
+    return [path for path in shown if fnmatch.fnmatchcase(path.name, part)]
+
+
+def as_sources(found: list[str]) -> list[str]:
+    """Matches of a glob, with the files of each checkpoint replaced by its prefix."""
+    prefixes = {path.removesuffix(".index") for path in found if path.endswith(".index")}
+    state_files = {f"{prefix.rpartition('/')[0]}/checkpoint" for prefix in prefixes}
+    others = {path for path in found if _CHECKPOINT_PART.sub("", path) not in prefixes}
+    return sorted(prefixes | (others - state_files))
+
+
+def stem(pattern: str, match: str) -> str:
+    """The part of `match` that the last wildcard stands in, without a model file's suffix."""
+    wanted, parts = pattern.rstrip("/").split("/"), match.rstrip("/").split("/")
+    wild = (n for n, part in enumerate(reversed(wanted), 1) if _WILDCARD.search(part))
+    from_end = next(wild, 1) if is_glob(pattern) else 1
+    name = parts[-min(from_end, len(parts))]
+    if is_url(match):
+        return re.sub(r"\.(keras|h5|hdf5|py)$", "", name) if from_end == 1 else name
+    return Path(name).stem if from_end == 1 and Path(match).is_file() else name

@@ -1,0 +1,111 @@
+"""Single values of the config: their ranges, and the other ways in which people spell them."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from export_pipeline.transforms.text import suggestion
+
+Precision = Literal[
+    "float32", "float16", "bfloat16", "int8", "mixed_float16", "mixed_bfloat16", "auto"
+]
+Verify = Literal["outputs", "load", "none"]
+Format = Literal["savedmodel", "keras", "checkpoint"]
+
+PRECISION_SPELLINGS = {
+    **dict.fromkeys(["fp32", "f32", "single"], "float32"),
+    **dict.fromkeys(["fp16", "f16", "half"], "float16"),
+    "bf16": "bfloat16",
+    "i8": "int8",
+    "mixed_fp16": "mixed_float16",
+    "mixed_bf16": "mixed_bfloat16",
+}
+_DEVICE = re.compile(
+    r"(?P<host>(/job:[a-z]\w*)?(/replica:\d+)?(/task:\d+)?)"
+    r"(/(?P<short>cpu|gpu|tpu)(:(?P<index>\d+))?|/device:(?P<long>[a-z]\w*:\d+))?",
+    re.IGNORECASE | re.ASCII,
+)
+_LONGEST_NAME_BYTES = 200
+
+
+def _one_of(choices: Any, spellings: Mapping[str, str] | None = None) -> BeforeValidator:
+    def bare(word: str) -> str:
+        return re.sub(r"[\s_-]", "", word.lower())
+
+    meanings = {choice: choice for choice in get_args(choices)} | dict(spellings or {})
+    by_bare = {bare(spelling): meaning for spelling, meaning in meanings.items()}
+
+    def read(value: Any) -> str:
+        if meaning := by_bare.get(bare(str(value))):
+            return meaning
+        raise ValueError(f"{value!r} is not known. {suggestion(str(value), get_args(choices))}")
+
+    return BeforeValidator(read)
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"a number is expected, not {str(value).lower()}")
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+        raise ValueError(f"the comma in {text} can be read in two ways. Write it without one")
+    if re.fullmatch(r"\d+,\d+", text):
+        return text.replace(",", ".")
+    if re.fullmatch(r"[\d.]+[eE]\+?\d+", text):
+        return float(text)
+    return text
+
+
+def _share(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"\d+([.,]\d+)?\s*%", value.strip()):
+        return f"{_number(value.strip()[:-1])}e-2"
+    return _number(value)
+
+
+def _name(name: str) -> str:
+    if name in ("", "..") or re.search(r"[/\\]", name):
+        raise ValueError(
+            f"{name!r} would not be a folder directly inside the output folder. "
+            "Use a plain name, without slashes"
+        )
+    if name.startswith(".") or name == "models.config":
+        raise ValueError(f"{name!r} is kept for the output folder's own files. Choose another")
+    if any(unicodedata.category(letter) in ("Cc", "Cs") for letter in name):
+        raise ValueError(f"{name!r} holds a control character. Take it out")
+    if len(name.encode()) > _LONGEST_NAME_BYTES:
+        raise ValueError(f"it is longer than the limit of {_LONGEST_NAME_BYTES} bytes")
+    return name
+
+
+def _device(text: str) -> str:
+    if text.lower() == "keep":
+        return "keep"
+    match = _DEVICE.fullmatch("/" + text.removeprefix("/"))
+    if not match:
+        raise ValueError(f"{text!r} is not a device. Write keep, or one such as /CPU:0 or /GPU:0")
+    if match["short"]:
+        return f"{match['host']}/{match['short'].upper()}:{match['index'] or 0}"
+    return match["host"] + (f"/device:{match['long'].upper()}" if match["long"] else "")
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple | Mapping) else [value]
+
+
+PrecisionField = Annotated[Precision, _one_of(Precision, PRECISION_SPELLINGS)]
+VerifyField = Annotated[Verify, _one_of(Verify)]
+FormatField = Annotated[Format, _one_of(Format, {"ckpt": "checkpoint"})]
+NameField = Annotated[str, AfterValidator(_name)]
+DeviceField = Annotated[str, AfterValidator(_device)]
+Word = Annotated[str, Field(min_length=1)]
+Limit = Annotated[float, Field(ge=0), BeforeValidator(_share)]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_share)]
+Seconds = Annotated[float, Field(gt=0, le=1e6), BeforeValidator(_number)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
+VersionNumber = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_number)]
+OneOrMore = BeforeValidator(_as_list)
