@@ -1,6 +1,9 @@
 import os
 
+import pytest
 from hypothesis import settings
+
+from tests.offline.guard import Guard
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # tf.Transform would otherwise switch `tf.keras` for every later test in the process.
@@ -8,3 +11,13 @@ os.environ.setdefault("TF_USE_LEGACY_KERAS", "0")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+_GUARD = Guard()
+
+
+@pytest.fixture(autouse=True)
+def guard():
+    """Fails a test if it, its fixtures or their processes tried to leave loopback."""
+    yield _GUARD
+    if refusals := _GUARD.refusals():
+        pytest.fail("Tried to leave loopback:\n" + "\n".join(sorted(set(refusals))))
