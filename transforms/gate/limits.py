@@ -1,0 +1,72 @@
+"""How far a result may differ from its source."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from export_pipeline.transforms.errors import ExportError
+
+Limit = float | Mapping[str, float] | None
+"""One figure for all outputs, or a map whose keys are `output` or `signature/output`."""
+
+EXACT = 1e-5
+_ERROR_OF = {
+    "float32": EXACT,
+    "float16": 0.01,
+    "auto": 0.01,
+    "bfloat16": 0.05,
+    "mixed_float16": 0.05,
+    "mixed_bfloat16": 0.05,
+    "int8": 0.1,
+}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the user asked for, and the defaults for the outputs that this leaves out."""
+
+    max_error: Limit = None
+    min_agreement: Limit = None
+    max_accuracy_drop: float | None = None
+    default_error: float = EXACT
+    default_agreement: float = 1.0
+
+    @classmethod
+    def of(cls, settings: Any, source_precision: str | None, precision: str | None) -> Self:
+        """The limits for a port; `settings` has the three user limits as attributes."""
+        asked = (settings.max_error, settings.min_agreement, settings.max_accuracy_drop)
+        source = source_precision or "float32"
+        if precision is None or precision == source != "auto":
+            return cls(*asked)
+        error = _ERROR_OF[precision]
+        if precision == "float32" or source.startswith("mixed"):
+            error = max(error, _ERROR_OF.get(source, EXACT))
+        return cls(*asked, default_error=error, default_agreement=0.99)
+
+    def error_for(self, signature: str, output: str) -> float:
+        return _pick(self.max_error, signature, output, self.default_error)
+
+    def agreement_for(self, signature: str, output: str) -> float:
+        return _pick(self.min_agreement, signature, output, self.default_agreement)
+
+    def check_names(self, outputs: Iterable[tuple[str, str]]) -> None:
+        """Raises if a map names something that is none of these (signature, output) pairs."""
+        pairs = list(outputs)
+        names = sorted({output for _, output in pairs})
+        known = [*names, *(f"{signature}/{output}" for signature, output in pairs)]
+        for setting, limit in (("max_error", self.max_error), ("min_agreement", self.min_agreement)):
+            for name in limit if isinstance(limit, Mapping) else ():
+                if name not in known:
+                    near = difflib.get_close_matches(name, known, n=1)
+                    hint = f"Did you mean {near[0]!r}? " if near else ""
+                    raise ExportError(
+                        f"{setting} names the output {name!r}, which the model does not have. "
+                        f"{hint}Its outputs are: {', '.join(names)}."
+                    )
+
+
+def _pick(limit: Limit, signature: str, output: str, default: float) -> float:
+    if isinstance(limit, Mapping):
+        return limit.get(f"{signature}/{output}", limit.get(output, default))
+    return default if limit is None else limit
