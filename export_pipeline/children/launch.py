@@ -13,7 +13,7 @@ from pathlib import Path
 from export_pipeline.children import debugging
 from export_pipeline.transforms.errors import ExportError
 
-# With -P, a `random.py` in the working directory cannot stand in for a module that TensorFlow needs.
+# With -P, a `random.py` in the working directory cannot stand in for the real one.
 _START = (
     "import sys; sys.path.append(sys.argv.pop(1));"
     "from export_pipeline.children.server import main; main()"

@@ -57,7 +57,7 @@ def test_a_subprocess_that_swallows_the_error_is_still_found_out(guard):
 
 
 def test_the_proxy_for_native_code_refuses_and_records(guard):
-    proxy = urllib.parse.urlsplit(os.environ["https_proxy"])  # noqa: SIM112
+    proxy = urllib.parse.urlsplit(os.environ["https_proxy"])
     with socket.create_connection((proxy.hostname, proxy.port)) as client:
         client.sendall(b"CONNECT localhost:1 HTTP/1.1\r\n\r\n")
         assert client.recv(12) == b"HTTP/1.1 403"

@@ -1,0 +1,122 @@
+"""The Beam runner that the options after `--` ask for. Only building a pipeline imports Beam."""
+
+import argparse
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, NoReturn
+
+from export_pipeline.transforms.errors import UsageError
+
+if TYPE_CHECKING:
+    import apache_beam as beam
+
+SHARED_DISK = "--shared_disk"
+"""Our one addition to Beam's options: every worker sees the launcher's files at the same paths."""
+
+# `DirectRunner` would first try to download Prism.
+_LOCAL_RUNNER = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
+_LOCAL_NAMES = ("direct", "switchingdirect", "fnapi")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"Beam's options: {message}.")
+
+
+class Runner:
+    """Where a pipeline will run, and what its workers can reach."""
+
+    def __init__(self, beam_options: Sequence[str] = ()) -> None:
+        parser = _Parser(add_help=False, allow_abbrev=False)
+        parser.add_argument("--runner", default="DirectRunner")
+        parser.add_argument("--direct_running_mode", default="multi_threading")
+        parser.add_argument("--direct_num_workers", type=int)
+        for name in ("environment_type", "template_location", "dask_npartitions"):
+            parser.add_argument(f"--{name}")
+        for name in ("dask_client_address", "dask_scheduler_file", "dask_partition_size"):
+            parser.add_argument(f"--{name}")
+        self._given = parser.parse_known_args(beam_options)[0]
+        self._options = [option for option in beam_options if option != SHARED_DISK]
+        self._declared_shared = SHARED_DISK in beam_options
+        self.name: str = self._given.runner.rpartition(".")[2]
+        self._family = self.name.lower().removesuffix("runner")
+
+    @property
+    def kind(self) -> Literal["local", "dask", "remote"]:
+        if self._family in (*_LOCAL_NAMES, "bundlebaseddirect"):
+            return "local"
+        return "dask" if self._family == "dask" else "remote"
+
+    @property
+    def in_process(self) -> bool:
+        """Whether the workers are threads of this process."""
+        return self.kind == "local" and self._given.direct_running_mode != "multi_processing"
+
+    @property
+    def shared_disk(self) -> bool:
+        """Whether a local path means the same to every worker."""
+        if self._declared_shared or self.kind == "local":
+            return True
+        if self.kind == "dask":  # Without a scheduler, Dask starts workers on this machine.
+            return not (self._given.dask_client_address or self._given.dask_scheduler_file)
+        default = "LOOPBACK" if self._family == "prism" else ""
+        return (self._given.environment_type or default).upper() == "LOOPBACK"
+
+    @property
+    def template(self) -> str | None:
+        """Where Dataflow is to write the job, in place of running it."""
+        return self._given.template_location if self._family == "dataflow" else None
+
+    @property
+    def threads(self) -> int:
+        """How many elements the local runner works on at once."""
+        return self._given.direct_num_workers or max(2, _cores())
+
+    def pipeline(self, threads: int | None = None) -> "beam.Pipeline":
+        """An empty pipeline on this runner. `threads` overrides the local runner's number."""
+        import apache_beam as beam
+        from apache_beam.options.pipeline_options import PipelineOptions
+
+        try:
+            options = PipelineOptions([*self._options, *self._additions(threads or self.threads)])
+            if self.kind == "local":  # Other runners have options that only their service knows.
+                _refuse_unknown(options)
+            return beam.Pipeline(options=options)
+        except (ValueError, ImportError) as error:
+            hint = " Install export-pipeline[dask]." if self.kind == "dask" else ""
+            raise UsageError(f"Beam's options: {str(error).rstrip('.')}.{hint}") from error
+        except SystemExit:
+            raise UsageError("Beam refused its options, for the reason above.") from None
+
+    def _additions(self, threads: int) -> list[str]:
+        if self._family in _LOCAL_NAMES:
+            return [
+                f"--runner={_LOCAL_RUNNER}",
+                f"--direct_running_mode={self._given.direct_running_mode}",
+                f"--direct_num_workers={threads}",
+            ]
+        partitioned = self._given.dask_partition_size or self._given.dask_npartitions
+        if self.kind == "dask" and not partitioned:
+            return ["--dask_partition_size=1"]  # The default gives one worker 128 elements.
+        return []
+
+
+def _refuse_unknown(options: "beam.options.pipeline_options.PipelineOptions") -> None:
+    """Beam drops a misspelt `--runner` with a warning, and would then run everything here."""
+    everything = options.get_all_options(retain_unknown_options=True)
+    parser = argparse.ArgumentParser(conflict_handler="resolve")
+    for group in type(options).__subclasses__():
+        group._add_argparse_args(parser)
+    if unknown := everything.keys() - {action.dest for action in parser._actions}:
+        raise ValueError(f"there is no --{min(unknown)}")
+
+
+def _cores() -> int:
+    """The cores that this process may use, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return min(cores or 1, -(-quota // period))
+    return cores or 1
