@@ -1,0 +1,1 @@
+"""Checks and edits of a graph's protos. They need none of the model's code."""

@@ -1,0 +1,1 @@
+"""Where models come from: files recognised by their content, and builders."""
