@@ -1,0 +1,1 @@
+"""Walking and editing the graph of a MetaGraph, its function library included."""

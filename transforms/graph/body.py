@@ -1,0 +1,249 @@
+"""One list of nodes, the top graph's or a function's, behind one interface.
+
+The two spell a tensor differently (`node:1` and `node:output:1`); here both are a `Ref`.
+"""
+
+import collections
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.framework.op_def_pb2 import OpDef
+
+from export_pipeline.transforms.graph import ops
+
+
+class Ref(NamedTuple):
+    """A tensor: an output of a node, or a function's argument (with output 0)."""
+
+    node: str
+    output: int = 0
+
+    @classmethod
+    def parse(cls, name: str) -> "Ref":
+        """From the top graph's spelling, which signatures and collections use too."""
+        node, _, output = name.removeprefix("^").partition(":")
+        return cls(node, int(output or 0))
+
+    def __str__(self) -> str:
+        return f"{self.node}:{self.output}"
+
+
+class Body:
+    """Edits go straight to the proto. Change inputs through these methods, which keep an index."""
+
+    def __init__(
+        self,
+        proto: GraphDef | FunctionDef,
+        find_op: Callable[[str], OpDef | None] = ops.registered,
+    ) -> None:
+        self.function = proto if isinstance(proto, FunctionDef) else None
+        self.name: str = self.function.signature.name if self.function else ""
+        self._list = proto.node_def if self.function else proto.node
+        self.nodes: dict[str, NodeDef] = {node.name: node for node in self._list}
+        self._find_op = find_op
+        self._unregistered_outputs: dict[str, list[str]] = collections.defaultdict(list)
+
+    def __repr__(self) -> str:
+        return f"Body({self.name!r})"
+
+    @property
+    def arguments(self) -> list[str]:
+        return [arg.name for arg in self.function.signature.input_arg] if self.function else []
+
+    @property
+    def returns(self) -> list[Ref]:
+        if not self.function:
+            return []
+        outputs = self.function.signature.output_arg
+        return [self._parse(self.function.ret[output.name]) for output in outputs]
+
+    def inputs(self, node: NodeDef) -> list[Ref]:
+        return [self._parse(name) for name in node.input if not name.startswith("^")]
+
+    def controls(self, node: NodeDef) -> list[str]:
+        return [name[1:] for name in node.input if name.startswith("^")]
+
+    def readers(self, ref: Ref) -> list[tuple[NodeDef, int]]:
+        """Each node that takes this tensor, with the position at which it does."""
+        return [
+            (self.nodes[name], position)
+            for name in self._readers.get(ref.node, ())
+            if name in self.nodes
+            for position, source in enumerate(self.inputs(self.nodes[name]))
+            if source == ref
+        ]
+
+    def ancestors(self, names: Iterable[str], controls: bool = True) -> set[str]:
+        """These nodes, and all nodes and arguments that they need."""
+        seen, pending = set(), list(names)
+        while pending:
+            if (name := pending.pop()) not in seen:
+                seen.add(name)
+                sources = self.nodes[name].input if name in self.nodes else ()
+                pending += [_node_of(s) for s in sources if controls or not s.startswith("^")]
+        return seen
+
+    def input_slots(self, node: NodeDef) -> list[ops.Slot]:
+        """Empty for an op that is not registered."""
+        definition = self._find_op(node.op)
+        return ops.slots(node, definition.input_arg) if definition else []
+
+    def output_slots(self, node: NodeDef) -> list[ops.Slot]:
+        definition = self._find_op(node.op)
+        return ops.slots(node, definition.output_arg) if definition else []
+
+    def dtype(self, ref: Ref) -> tf.DType | None:
+        """None for the output of an op that is not registered."""
+        if self.function and ref.node not in self.nodes:
+            argument = self.function.signature.input_arg[self.arguments.index(ref.node)]
+            return tf.as_dtype(argument.type).base_dtype if argument.type else None
+        outputs = self.output_slots(self.nodes[ref.node])
+        return outputs[ref.output].dtype if outputs else None
+
+    def constant(self, ref: Ref) -> np.ndarray | None:
+        """The tensor's value, if it is a constant of this body (through any `Identity`)."""
+        node = self.nodes.get(ref.node)
+        while node and node.op == "Identity":
+            node = self.nodes.get(self.inputs(node)[0].node)
+        return tf.make_ndarray(node.attr["value"].tensor) if node and node.op == "Const" else None
+
+    def fresh_name(self, name: str) -> str:
+        taken = self.arguments
+        candidates = (f"{name}_{n}" if n else name for n in range(len(self.nodes) + len(taken) + 1))
+        return next(c for c in candidates if c not in self.nodes and c not in taken)
+
+    def add(
+        self,
+        op: str,
+        name: str,
+        inputs: Iterable[Ref] = (),
+        after: Iterable[str] = (),
+        **attrs: Any,
+    ) -> Ref:
+        """Adds a node, under a variation of `name` if that is taken, and returns its output 0."""
+        node = self._list.add(name=self.fresh_name(name), op=op)
+        for key, value in attrs.items():
+            node.attr[key].CopyFrom(ops.attr_value(value))
+        self.nodes[node.name] = node
+        self.set_inputs(node, inputs, after)
+        return Ref(node.name)
+
+    def add_constant(self, name: str, value: np.ndarray, beside: Ref | None = None) -> Ref:
+        """`beside` puts the constant in that tensor's frame, should it lie in a TF1 loop."""
+        after = [beside.node] if beside and not self.function else []
+        return self.add("Const", name, after=after, value=value, dtype=tf.as_dtype(value.dtype))
+
+    def add_cast(self, name: str, source: Ref, old: tf.DType, new: tf.DType) -> Ref:
+        return self.add("Cast", name, [source], SrcT=old, DstT=new)
+
+    def set_inputs(
+        self, node: NodeDef, inputs: Iterable[Ref], after: Iterable[str] | None = None
+    ) -> None:
+        """Replaces the node's inputs, and its control inputs too if `after` is given."""
+        inputs, after = list(inputs), self.controls(node) if after is None else after
+        node.input[:] = [*map(self._spell, inputs), *(f"^{name}" for name in after)]
+        for ref in inputs:
+            self._readers[ref.node][node.name] = None
+
+    def set_input(self, node: NodeDef, position: int, ref: Ref) -> None:
+        node.input[position] = self._spell(ref)
+        self._readers[ref.node][node.name] = None
+
+    def set_return(self, position: int, ref: Ref) -> None:
+        assert self.function
+        self.function.ret[self.function.signature.output_arg[position].name] = self._spell(ref)
+
+    def redirect(self, old: Ref, new: Ref) -> None:
+        """Makes all readers of `old` read `new`, except those that `new` is computed by."""
+        own = set(self._between(old, new))
+        for node, position in self.readers(old):
+            if node.name not in own:
+                self.set_input(node, position, new)
+        for position, ref in enumerate(self.returns):
+            if ref == old:
+                self.set_return(position, new)
+
+    def set_op(self, node: NodeDef, op: str, **attrs: Any) -> None:
+        """Turns the node into another op with the same outputs, and only these attributes."""
+        outputs = [Ref(node.name, n) for n in range(len(self.output_slots(node)))]
+        readers = [(reader, ref) for ref in outputs for reader in self.readers(ref)]
+        returns = self.returns
+        node.op = op
+        for key in [key for key in node.attr if not key.startswith("_")]:
+            del node.attr[key]
+        for key, value in attrs.items():
+            node.attr[key].CopyFrom(ops.attr_value(value))
+        # In a function, an output is spelt with the name that its op gives it.
+        for (reader, position), ref in readers:
+            self.set_input(reader, position, ref)
+        for position, ref in enumerate(returns):
+            self.set_return(position, ref)
+
+    def remove(self, names: Collection[str]) -> None:
+        """Removes these nodes, and the control edges and colocations that name them."""
+        for position in reversed(range(len(self._list))):
+            node = self._list[position]
+            if node.name in names:
+                del self.nodes[node.name], self._list[position]
+                continue
+            if any(name in names for name in self.controls(node)):
+                node.input[:] = [i for i in node.input if i[0] != "^" or i[1:] not in names]
+            if "_class" in node.attr:
+                groups = node.attr["_class"].list.s
+                groups[:] = [g for g in groups if g.decode().removeprefix("loc:@") not in names]
+                if not groups:
+                    del node.attr["_class"]
+        if self.function:
+            for output in [o for o, name in self.function.control_ret.items() if name in names]:
+                del self.function.control_ret[output]
+                self.function.signature.control_output.remove(output)
+
+    @functools.cached_property
+    def _readers(self) -> dict[str, dict[str, None]]:
+        """For each node, those that read it or once did, in a stable order."""
+        index: dict[str, dict[str, None]] = collections.defaultdict(dict)
+        for node in self.nodes.values():
+            for name in node.input:
+                index[_node_of(name)][node.name] = None
+        return index
+
+    def _between(self, first: Ref, last: Ref) -> Iterator[str]:
+        pending, seen = [last.node], {first.node}
+        while pending:
+            if (name := pending.pop()) not in seen and name in self.nodes:
+                seen.add(name)
+                yield name
+                pending += [ref.node for ref in self.inputs(self.nodes[name])]
+
+    def _parse(self, name: str) -> Ref:
+        if not self.function:
+            return Ref.parse(name)
+        node, _, output = name.partition(":")
+        if not output:
+            return Ref(node)
+        outputs = self._output_names(node)
+        if output not in outputs:
+            outputs.append(output)
+        return Ref(node, outputs.index(output))
+
+    def _spell(self, ref: Ref) -> str:
+        if not self.function:
+            return str(ref) if ref.output else ref.node
+        if ref.node not in self.nodes:
+            return ref.node
+        return f"{ref.node}:{self._output_names(ref.node)[ref.output]}"
+
+    def _output_names(self, name: str) -> list[str]:
+        """An unregistered op's outputs are numbered in the order in which they are met."""
+        slots = self.output_slots(self.nodes[name])
+        return [f"{s.argument}:{s.position}" for s in slots] or self._unregistered_outputs[name]
+
+
+def _node_of(name: str) -> str:
+    return name.removeprefix("^").partition(":")[0]

@@ -1,0 +1,100 @@
+"""What op definitions say about a node: its attributes, and the type of each input and output."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.framework.attr_value_pb2 import AttrValue, NameAttrList
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.framework.op_def_pb2 import OpDef
+
+from export_pipeline.transforms import tf_private
+
+
+class Slot(NamedTuple):
+    """One input or output of a node, and the attribute (if any) that decides its type."""
+
+    argument: str
+    position: int
+    attr: str
+    in_list: bool
+    dtype: tf.DType
+
+
+def registered(op: str) -> OpDef | None:
+    return tf_private.op_def_registry.get(op)
+
+
+def attr(node: NodeDef, name: str) -> AttrValue:
+    """The node's attribute, or the op's default for it: exports strip those."""
+    if name in node.attr:
+        return node.attr[name]
+    definition = registered(node.op)
+    defaults = (a.default_value for a in definition.attr if a.name == name) if definition else ()
+    return next(iter(defaults), AttrValue())
+
+
+def slots(node: NodeDef, arguments: Iterable[OpDef.ArgDef]) -> list[Slot]:
+    """Flattens an op's input or output arguments, as this node instantiates them."""
+    found = []
+    for argument in arguments:
+        name = argument.type_list_attr or argument.type_attr
+        if argument.type_list_attr:
+            types = list(attr(node, name).list.type)
+        else:
+            count = attr(node, argument.number_attr).i if argument.number_attr else 1
+            types = [attr(node, name).type if name else argument.type] * count
+        found += [
+            Slot(argument.name, position, name, bool(argument.type_list_attr), _dtype(enum))
+            for position, enum in enumerate(types)
+        ]
+    return found
+
+
+def set_type(node: NodeDef, slot: Slot, dtype: tf.DType) -> None:
+    if slot.in_list:
+        node.attr[slot.attr].list.type[slot.position] = dtype.as_datatype_enum
+    elif slot.attr:
+        node.attr[slot.attr].type = dtype.as_datatype_enum
+
+
+def function_attrs(node: NodeDef) -> Iterator[NameAttrList]:
+    """Every function that the node's attributes name."""
+    for value in node.attr.values():
+        if value.HasField("func"):
+            yield value.func
+        elif value.HasField("list"):
+            yield from value.list.func
+
+
+def attr_value(value: Any) -> AttrValue:
+    match value:
+        case AttrValue():
+            return value
+        case tf.DType():
+            return AttrValue(type=value.as_datatype_enum)
+        case tf.TensorShape():
+            return AttrValue(shape=value.as_proto())
+        case np.ndarray():
+            return AttrValue(tensor=tf.make_tensor_proto(value))
+        case bool():
+            return AttrValue(b=value)
+        case int():
+            return AttrValue(i=value)
+        case str():
+            return AttrValue(s=value.encode())
+        case [tf.DType(), *_]:
+            return AttrValue(list={"type": [dtype.as_datatype_enum for dtype in value]})
+    raise TypeError(f"no attribute holds {value!r}")
+
+
+def shape_of(proto: Any) -> tuple[int, ...] | None:
+    """A TensorShapeProto as a tuple, or None unless it is fully known."""
+    sizes = tuple(dim.size for dim in proto.dim)
+    return None if proto.unknown_rank or min(sizes, default=0) < 0 else sizes
+
+
+def _dtype(enum: int) -> tf.DType:
+    # A function's placeholder attribute has no type yet.
+    return tf.as_dtype(enum).base_dtype if enum else tf.variant

@@ -1,0 +1,1 @@
+"""A SavedModel as protos: reading it, finding its state, pruning it and writing it."""
