@@ -1,0 +1,33 @@
+"""Files on local disk, gs:// and s3://, behind one set of functions. Clients load on first use."""
+
+from export_pipeline.storage.backend import Missing, StorageError, Unreachable
+from export_pipeline.storage.files import (
+    checksum,
+    content_ids,
+    exists,
+    fetch,
+    glob,
+    read_bytes,
+    remove_tree,
+    upload,
+    write_bytes,
+)
+from export_pipeline.storage.locations import absolute, is_remote, join
+
+__all__ = [
+    "Missing",
+    "StorageError",
+    "Unreachable",
+    "absolute",
+    "checksum",
+    "content_ids",
+    "exists",
+    "fetch",
+    "glob",
+    "is_remote",
+    "join",
+    "read_bytes",
+    "remove_tree",
+    "upload",
+    "write_bytes",
+]

@@ -1,0 +1,159 @@
+"""Google Cloud Storage."""
+
+import contextlib
+import http.client
+import io
+import mimetypes
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import requests
+import urllib3
+from google.api_core import exceptions
+from google.auth.exceptions import GoogleAuthError, TransportError
+from google.cloud.storage import Blob, Client
+from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
+from google.cloud.storage.retry import DEFAULT_RETRY
+
+from export_pipeline.storage.backend import Advance, Entry, Missing, Sink, StorageError, Writer
+from export_pipeline.storage.bucket import Bucket, no_answer, no_bucket
+from export_pipeline.storage.local import DISK
+from export_pipeline.storage.locations import split_url
+
+# Of one request, and of the time in which it may be tried again: 40 s for a silent server.
+TIMEOUT = 20.0
+_CHUNK = 16 << 20
+_SILENCE = (
+    exceptions.RetryError,
+    TransportError,
+    requests.RequestException,
+    urllib3.exceptions.HTTPError,
+    http.client.HTTPException,
+    ConnectionError,
+)
+_CREDENTIALS = (
+    "Run `gcloud auth application-default login`, or check GOOGLE_APPLICATION_CREDENTIALS"
+)
+
+
+def _entry(blob: Any) -> Entry:
+    # Composite objects have no MD5, and 32 bits alone are too few to call a model unchanged.
+    return Entry(blob.size, blob.updated.timestamp(), blob.md5_hash or f"#{blob.generation}")
+
+
+def _patience() -> dict[str, Any]:
+    retry = DEFAULT_RETRY.with_timeout(TIMEOUT).with_delay(initial=0.25, maximum=4.0)
+    return {"timeout": TIMEOUT, "retry": retry}
+
+
+class _WatchedFile(io.FileIO):
+    def __init__(self, path: Path, advance: Advance) -> None:
+        super().__init__(path)
+        self._advance, self._furthest = advance, 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        if self.tell() > self._furthest:  # A retry reads some bytes twice.
+            self._advance(self.tell() - self._furthest)
+            self._furthest = self.tell()
+        return data
+
+
+class GCS(Bucket):
+    def __init__(self) -> None:
+        with self.explaining("gs://"):
+            self._client = Client(project=None)
+
+    def _bucket(self, location: str) -> Any:
+        try:
+            return self._client.bucket(split_url(location)[1])
+        except (ValueError, IndexError) as error:
+            raise no_bucket(location) from error
+
+    def _blob(self, location: str) -> Any:
+        return Blob(split_url(location)[2], self._bucket(location))
+
+    def listing(
+        self, location: str, prefix: str, *, shallow: bool = False
+    ) -> Iterator[tuple[str, Entry | None]]:
+        with self.explaining(location):
+            try:
+                blobs = self._bucket(location).list_blobs(
+                    prefix=prefix, delimiter="/" if shallow else None, **_patience()
+                )
+                yield from ((blob.name, _entry(blob)) for blob in blobs)
+                yield from ((folder, None) for folder in blobs.prefixes)
+            except exceptions.NotFound as error:
+                raise no_bucket(location) from error
+
+    def stat(self, location: str) -> Entry | None:
+        key = split_url(location)[2]
+        if not key or key.endswith("/"):
+            return None
+        with self.explaining(location):
+            blob = self._bucket(location).get_blob(key, **_patience())
+        return _entry(blob) if blob else None
+
+    def read(self, location: str) -> bytes:
+        with self.explaining(location):
+            return self._blob(location).download_as_bytes(**_patience())
+
+    def write(self, location: str, data: bytes) -> None:
+        self._put(location, data)
+
+    def create(self, location: str, data: bytes, scratch: str) -> bool:
+        return self._put(location, data, if_generation_match=0)
+
+    def _put(self, location: str, data: bytes, **condition: int) -> bool:
+        kind = mimetypes.guess_type(location)[0] or "application/octet-stream"
+        with self.explaining(location):
+            try:
+                self._blob(location).upload_from_string(data, kind, **condition, **_patience())
+            except exceptions.PreconditionFailed:
+                if condition:
+                    return False
+                raise
+            except exceptions.NotFound as error:
+                raise no_bucket(location) from error
+        return True
+
+    def download(self, location: str, sink: Sink) -> None:
+        with self.explaining(location):
+            self._blob(location).download_to_file(Writer(sink), **_patience())
+
+    def upload(self, path: Path, location: str, advance: Advance) -> None:
+        blob = self._blob(location)
+        blob.chunk_size = _CHUNK
+        with self.explaining(location), _WatchedFile(path, advance) as file:
+            try:
+                blob.upload_from_file(file, size=path.stat().st_size, **_patience())
+            except exceptions.NotFound as error:
+                raise no_bucket(location) from error
+
+    def copy(self, location: str, target: str) -> None:
+        source, copy = self._blob(location), self._blob(target)
+        with self.explaining(location):
+            token, _, _ = copy.rewrite(source, **_patience())
+            while token:
+                token, _, _ = copy.rewrite(source, token=token, **_patience())
+
+    def delete(self, location: str) -> None:
+        with self.explaining(location), contextlib.suppress(exceptions.NotFound):
+            self._blob(location).delete(**_patience())
+
+    def explain(self, error: Exception, location: str) -> StorageError | None:
+        if isinstance(error, _SILENCE):
+            return no_answer(location, error)
+        if isinstance(error, exceptions.NotFound):
+            return Missing(f"{location} does not exist.")
+        if isinstance(error, GoogleAuthError | exceptions.Unauthorized | exceptions.Forbidden):
+            return StorageError(
+                f"{location}: access denied: the credentials are missing, wrong, or lack the "
+                f"right ({error}). {_CREDENTIALS}."
+            )
+        if isinstance(error, DataCorruption):
+            return StorageError(f"{location}: the bytes were damaged on the way. Run again.")
+        if isinstance(error, exceptions.GoogleAPIError | InvalidResponse):
+            return StorageError(f"{location}: the server refused: {error}")
+        return DISK.explain(error, location)

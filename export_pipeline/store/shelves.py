@@ -1,0 +1,168 @@
+"""How a version comes into a server's sight and leaves it: where disks and buckets differ."""
+
+import contextlib
+import errno
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from pathlib import Path
+
+from export_pipeline.storage import Missing, is_remote, join
+from export_pipeline.storage.backend import Advance, Backend
+from export_pipeline.storage.bucket import in_parallel
+from export_pipeline.storage.files import MODEL_FILES
+from export_pipeline.storage.local import DISK, sync
+from export_pipeline.storage.locations import version_number
+from export_pipeline.storage.schemes import backend_for
+from export_pipeline.store.ledger import RECORDS, Ledger
+from export_pipeline.store.manifest import MANIFEST
+from export_pipeline.store.workspaces import BucketWorkspaces, LocalWorkspaces, Workspaces
+from export_pipeline.transforms.progress import Progress
+
+_SEALS = (*MODEL_FILES, "model.keras", "ckpt.index", MANIFEST)
+TAKEN = (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR)
+
+
+def seal_of(names: Collection[str]) -> str:
+    """The file that comes last and goes first: without it, no one takes the rest for a model."""
+    return next(name for name in _SEALS if name in names)
+
+
+class Shelf(ABC):
+    """A model's folder, with its records and its writers' workspaces."""
+
+    def __init__(self, backend: Backend, model_dir: str, workspaces: Workspaces) -> None:
+        self.backend, self.model_dir, self.workspaces = backend, model_dir, workspaces
+        self.ledger = Ledger(backend, model_dir)
+
+    def numbered(self) -> list[tuple[int, str]]:
+        """All that a server takes for a version, as number and name, lowest first."""
+        names = self.backend.children(self.model_dir)
+        return sorted((n, name) for name in names if (n := version_number(name)) is not None)
+
+    def staged(self, workspace: str) -> str:
+        return join(self.workspaces.path(workspace), "version")
+
+    @abstractmethod
+    def stage(self, file: Path, location: str, advance: Advance) -> None:
+        """Puts a local file into a workspace, durably."""
+
+    @abstractmethod
+    def flush(self, folder: str) -> None:
+        """Makes all that was staged in a folder durable."""
+
+    @abstractmethod
+    def install(self, staged: str, names: Collection[str], path: str) -> bool:
+        """Turns a staged folder into a version, unless it is gone; many may try at once.
+
+        Returns whether the version now stands.
+        """
+
+    @abstractmethod
+    def withdraw(self, path: str, workspace: str) -> None:
+        """Deletes a version, such that it never loads in part."""
+
+    @abstractmethod
+    def clear_remains(self, path: str) -> None:
+        """Deletes what an `install` or a `withdraw` that was cut short left in a server's sight."""
+
+
+class LocalShelf(Shelf):
+    """One rename each way, so nothing is ever seen half done."""
+
+    def stage(self, file: Path, location: str, advance: Advance) -> None:
+        target = Path(location)
+        with DISK.explaining(self.model_dir):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if not _linked(file, target):
+                DISK.copy(str(file), location)
+            sync(target)
+            advance(target.stat().st_size)
+
+    def flush(self, folder: str) -> None:
+        with DISK.explaining(self.model_dir):
+            for path in [*Path(folder).rglob("*"), Path(folder), Path(folder).parent]:
+                sync(path)
+
+    def install(self, staged: str, names: Collection[str], path: str) -> bool:
+        with DISK.explaining(path):
+            try:
+                Path(staged).rename(path)
+            except FileNotFoundError:
+                if not DISK.stat(join(path, seal_of(names))):
+                    return False
+            except OSError as error:
+                if error.errno in TAKEN:  # By another tool, which makes no claims.
+                    return False
+                raise
+            sync(Path(self.model_dir))
+        return True
+
+    def withdraw(self, path: str, workspace: str) -> None:
+        with DISK.explaining(path), contextlib.suppress(FileNotFoundError):
+            Path(path).rename(self.staged(workspace))
+            sync(Path(self.model_dir))
+
+    def clear_remains(self, path: str) -> None:
+        pass
+
+
+def _linked(file: Path, target: Path) -> bool:
+    """Hard-links a file, if the result is just what a copy would be."""
+    target.touch()
+    theirs, fresh = file.lstat(), target.stat()
+    target.unlink()
+    # A file that has other names might be rewritten through them; a private one cannot be served.
+    if (theirs.st_nlink, theirs.st_mode, theirs.st_gid) != (1, fresh.st_mode, fresh.st_gid):
+        return False
+    try:
+        os.link(file, target)
+    except OSError:
+        return False
+    return True
+
+
+class BucketShelf(Shelf):
+    """A bucket has no rename: files are copied on the server, the seal last."""
+
+    def stage(self, file: Path, location: str, advance: Advance) -> None:
+        self.backend.upload(file, location, advance)
+
+    def flush(self, folder: str) -> None:
+        pass
+
+    def install(self, staged: str, names: Collection[str], path: str) -> bool:
+        seal = seal_of(names)
+        progress = Progress("publishing", len(names))
+
+        def copy(name: str) -> None:
+            self.backend.copy(join(staged, name), join(path, name))
+            progress.advance()
+
+        # Staged files vanish once someone else has finished, so the seal tells how it ended.
+        with contextlib.suppress(Missing):
+            if not self.backend.stat(join(path, seal)) and self.backend.stat(join(staged, seal)):
+                in_parallel(copy, [name for name in names if name != seal])
+                copy(seal)
+                return True
+        return self.backend.stat(join(path, seal)) is not None
+
+    def withdraw(self, path: str, workspace: str) -> None:
+        self._wipe(path)
+
+    def clear_remains(self, path: str) -> None:
+        self._wipe(path)
+        self.backend.abort_uploads(path)
+
+    def _wipe(self, path: str) -> None:
+        for seal in _SEALS:
+            self.backend.delete(join(path, seal))
+        self.backend.remove_tree(path)
+        self.backend.delete(path)
+
+
+def shelf_at(model_dir: str) -> Shelf:
+    backend, folder = backend_for(model_dir), join(model_dir, RECORDS, "work")
+    if is_remote(model_dir):
+        return BucketShelf(backend, model_dir, BucketWorkspaces(backend, folder))
+    return LocalShelf(backend, model_dir, LocalWorkspaces(folder))

@@ -1,0 +1,192 @@
+"""Folders in which writers work, and how to tell a live writer's from what a crash left.
+
+A workspace `TASK.RANDOM/` has a lease, `TASK.RANDOM.lease`, which is made first and removed last.
+The task says what must be finished if the writer dies.
+"""
+
+import contextlib
+import fcntl
+import os
+import socket
+import threading
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from export_pipeline.storage import Missing, StorageError, Unreachable, join
+from export_pipeline.storage.backend import Backend
+from export_pipeline.storage.local import DISK, make_folder
+from export_pipeline.store.documents import Damaged, Document
+from export_pipeline.store.ledger import short_name
+
+RENEW_SECONDS = 15.0
+EXPIRE_SECONDS = 180.0
+_LEASE = ".lease"
+
+
+def task_of(workspace: str) -> str:
+    return workspace.rpartition(".")[0]
+
+
+class Workspaces(ABC):
+    def __init__(self, backend: Backend, folder: str) -> None:
+        self._backend, self._folder = backend, folder
+
+    def path(self, name: str) -> str:
+        return join(self._folder, name)
+
+    def names(self) -> list[str]:
+        return sorted({name.removesuffix(_LEASE) for name in self._backend.children(self._folder)})
+
+    def tasks(self) -> set[str]:
+        """What is being worked on, or was when its writer died."""
+        return {task_of(name) for name in self.names()}
+
+    @contextlib.contextmanager
+    def open(self, task: str) -> Iterator[str]:
+        """Yields the name of a new workspace, and removes it afterwards."""
+        name = f"{task}.{uuid.uuid4().hex[:16]}"
+        reachable = True
+        try:
+            with self._leased(name):
+                try:
+                    yield name
+                except Unreachable:
+                    reachable = False
+                    raise
+                finally:
+                    # Whatever stays is cleared by a later run, so it is no reason to fail.
+                    if reachable:
+                        with contextlib.suppress(StorageError):
+                            self._backend.remove_tree(self.path(name))
+        except Unreachable:
+            reachable = False
+            raise
+        finally:
+            if reachable:
+                with contextlib.suppress(StorageError):
+                    self._backend.delete(self._lease(name))
+
+    def remove(self, name: str) -> None:
+        """Removes a dead writer's workspace."""
+        self._backend.abort_uploads(self.path(name))
+        self._backend.remove_tree(self.path(name))
+        self._backend.delete(self._lease(name))
+
+    @abstractmethod
+    def seize(self, name: str) -> contextlib.AbstractContextManager[bool]:
+        """Yields whether the workspace's writer is dead, so that it may be cleared."""
+
+    @abstractmethod
+    def _leased(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Shows others, for as long as it lasts, that the writer is alive."""
+
+    def _lease(self, name: str) -> str:
+        return self.path(name + _LEASE)
+
+
+class LocalWorkspaces(Workspaces):
+    """The lease is a file lock, which the kernel drops however its holder dies."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__(DISK, folder)
+
+    @contextlib.contextmanager
+    def _leased(self, name: str) -> Iterator[None]:
+        lease = Path(self._lease(name))
+        with contextlib.ExitStack() as stack:
+            with DISK.explaining(self._folder):
+                make_folder(lease.parent)
+                while True:
+                    file = stack.enter_context(lease.open("wb"))
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                    if lease.exists():  # Until it was locked, it looked like a dead writer's.
+                        break
+                make_folder(Path(self.path(name)))
+            yield
+
+    @contextlib.contextmanager
+    def seize(self, name: str) -> Iterator[bool]:
+        lease = Path(self._lease(name))
+        with contextlib.ExitStack() as stack:
+            try:
+                file = stack.enter_context(lease.open("r+b"))
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                dead = os.path.samestat(os.fstat(file.fileno()), lease.stat())
+            except FileNotFoundError:
+                dead = Path(self.path(name)).is_dir() and not lease.exists()
+            except OSError:  # Locked, or another user's.
+                dead = False
+            yield dead
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lease(Document):
+    machine: str
+    process: int
+
+
+class BucketWorkspaces(Workspaces):
+    """The lease is an object that its writer keeps rewriting."""
+
+    @contextlib.contextmanager
+    def _leased(self, name: str) -> Iterator[None]:
+        lease = Lease(machine=_this_machine(), process=os.getpid()).to_bytes()
+        done = threading.Event()
+
+        def renew() -> None:
+            while not done.wait(RENEW_SECONDS):
+                with contextlib.suppress(StorageError):  # The writer meets the same trouble.
+                    self._backend.write(self._lease(name), lease)
+
+        self._backend.write(self._lease(name), lease)
+        renewer = threading.Thread(target=renew, daemon=True)
+        renewer.start()
+        try:
+            yield
+        finally:
+            done.set()
+        renewer.join()
+
+    @contextlib.contextmanager
+    def seize(self, name: str) -> Iterator[bool]:
+        location = self._lease(name)
+        entry = self._backend.stat(location)
+        if entry:
+            yield self._holder_has_exited(location) or self._expired(entry.modified)
+        else:
+            yield bool(self._backend.children(self.path(name)))
+
+    def _holder_has_exited(self, location: str) -> bool:
+        import psutil
+
+        try:
+            lease = Lease.from_bytes(self._backend.read(location), location)
+            return (
+                lease.machine == _this_machine()
+                and psutil.Process(lease.process).status() == psutil.STATUS_ZOMBIE
+            )
+        except psutil.NoSuchProcess:
+            return True
+        except (Missing, Damaged, psutil.AccessDenied):
+            return False
+
+    def _expired(self, renewed: float) -> bool:
+        if time.time() - renewed < EXPIRE_SECONDS:
+            return False
+        # This machine's clock may be fast, so the server's has the last word.
+        with self.open("clock") as probe:
+            now = self._backend.stat(self._lease(probe))
+        return now is not None and now.modified - renewed >= EXPIRE_SECONDS
+
+
+def _this_machine() -> str:
+    """Stands for the set of processes whose ids mean here what they meant to their writer."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        return short_name(f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').readlink()}")
+    except OSError:
+        return short_name(f"{socket.gethostname()} {uuid.getnode()}")
