@@ -56,6 +56,14 @@ def compare_modules(
     Raises:
         ExportError: the two differ in a type, a length or a key on the way to such a value.
     """
+    pairs = paired_leaves(source, target, target_types)
+    return [path for path, old, new in pairs if condition(old, new)]
+
+
+def paired_leaves(
+    source: Any, target: Any, target_types: type | tuple[type, ...] = (tf.Variable,)
+) -> list[tuple[str, Any, Any]]:
+    """The walk of `compare_modules`: each path, with the source's and the target's value there."""
     leaves = (target_types,) if isinstance(target_types, type) else tuple(target_types)
     leaves += (keras.Variable,) if tf.Variable in leaves else ()
     waiting = [_Pair(_Route.PUBLIC, 0, (), type(source).__name__, source, target)]
@@ -68,12 +76,12 @@ def compare_modules(
         if shared and not isinstance(pair.source, _VALUES):
             continue
         if isinstance(pair.source, leaves) and isinstance(pair.target, leaves):
-            if condition(pair.source, pair.target):
-                found.append(pair)
+            found.append(pair)
         else:
             for child in _matched_children(pair, leaves):
                 heapq.heappush(waiting, child)
-    return [pair.path for pair in sorted(found, key=lambda pair: pair.position)]
+    found.sort(key=lambda pair: pair.position)
+    return [(pair.path, pair.source, pair.target) for pair in found]
 
 
 def _matched_children(pair: _Pair, leaves: _Types) -> Iterator[_Pair]:
@@ -129,7 +137,7 @@ def _children(value: Any, leaves: _Types) -> dict[tuple[str, Any], tuple[_Route,
             (".", fields[index]) if fields else ("[", index): (_Route.PUBLIC, item)
             for index, item in enumerate(value)
         }
-    if _is_keras(value, "Layer"):
+    if is_keras(value, "Layer"):
         attributes = _layer_attributes(value, leaves)
     else:
         attributes = _attributes(value) if _has_own_state(value) else iter(())
@@ -154,8 +162,8 @@ def _layer_attributes(layer: Any, leaves: _Types) -> Iterator[tuple[str, _Route,
             yield name, route, item
         elif isinstance(item, keras.Variable) and hasattr(type(layer), name[1:]):
             yield name[1:], _Route.PUBLIC, item  # Keras 3 keeps `kernel` in `_kernel`.
-    if _is_keras(layer, "Model"):
-        yield "layers", _Route.LAYERS, [x for x in layer.layers if not _is_keras(x, "Metric")]
+    if is_keras(layer, "Model"):
+        yield "layers", _Route.LAYERS, [x for x in layer.layers if not is_keras(x, "Metric")]
     if layer.built:
         yield "weights", _Route.WEIGHTS, list(layer.weights)
 
@@ -180,10 +188,10 @@ def _is_sequence(value: Any) -> bool:
 
 
 def _is_training_aid(value: Any) -> bool:
-    return any(_is_keras(value, name) for name in _TRAINING_AIDS)
+    return any(is_keras(value, name) for name in _TRAINING_AIDS)
 
 
-def _is_keras(value: Any, class_name: str) -> bool:
+def is_keras(value: Any, class_name: str) -> bool:
     """`isinstance` for both Keras libraries, without importing the older one."""
     return any(cls.__name__ == class_name and _from_keras(cls) for cls in type(value).__mro__)
 
