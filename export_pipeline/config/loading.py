@@ -25,6 +25,7 @@ class Config:
 
     output: str
     exports: list[Settings]
+    folder: Path
 
 
 class _Problems(Exception):
@@ -67,7 +68,7 @@ def load_config(
     except _Problems as found:
         raise found.for_user(str(path)) from None
     output = paths.absolute(top["output"].strip(), file.parent)
-    return Config(output, [export.settings for export in exports])
+    return Config(output, [export.settings for export in exports], file.parent)
 
 
 def settings_from(

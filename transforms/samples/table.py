@@ -1,0 +1,152 @@
+"""What every format of samples comes down to: named columns, and a stream of numbered rows."""
+
+import abc
+import contextlib
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, TextIO
+
+from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.samples.numbers import Notation
+from export_pipeline.transforms.text import decode
+
+MAX_ROW_BYTES = 64 << 20
+MAX_WHOLE_BYTES = 512 << 20
+"""For what cannot be streamed, and for what is packed tighter than real data ever is."""
+MAX_EXPANSION = 200
+PEEKED_ROWS = 200
+UNNAMED = ""
+"""The column of a file that holds bare values, such as lines of text."""
+
+
+class Row(NamedTuple):
+    """One row, or the reason why it cannot be read."""
+
+    line: int
+    values: dict[str, Any]
+    problem: str | None = None
+    record: bytes | None = None
+    """The row as a TFRecord file holds it."""
+
+
+class Table(abc.ABC):
+    """A file of rows. Making one reads only as far as it takes to know the columns."""
+
+    columns: list[str]
+    unit = "row"
+    """What `Row.line` counts."""
+    notation: Notation | None = None
+    """How numbers are written, in a format whose values are all text."""
+    omits_missing = False
+    """Whether leaving a column out of a row is this format's way to say that it is missing."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @abc.abstractmethod
+    def rows(self, columns: Sequence[str]) -> Iterator[Row]:
+        """Every row in order, with at least these of its columns."""
+
+    def whole(self, columns: Sequence[str]) -> dict[str, Any]:
+        """Entire columns, of a format that has `lengths`."""
+        raise NotImplementedError
+
+    def lengths(self, columns: Sequence[str]) -> dict[str, int | None]:
+        """Where columns are stored apart and so may differ: the length of each, if it has one."""
+        return {}
+
+    def place(self, line: int) -> str:
+        return f"{self.path}, {self.unit} {line}"
+
+    def no_rows(self) -> ExportError:
+        return ExportError(f"{self.path} is empty: it has no rows. Give a file with at least one.")
+
+    def refuse_if_unreadable(self) -> None:
+        """Says why a file shows no columns, unless its rows are fine without them."""
+        if (first := next(self.rows(()), None)) is None:
+            raise self.no_rows()
+        if first.problem:
+            raise ExportError(f"{self.place(first.line)}: {first.problem}.")
+
+    def common_length(self, columns: Sequence[str]) -> int:
+        """The number of rows, for a format that has `lengths`."""
+        lengths = self.lengths(columns)
+        if len(set(lengths.values())) > 1 or None in lengths.values():
+            counts = ", ".join(f"{name!r} has {n or 'no'} rows" for name, n in lengths.items())
+            raise ExportError(f"{self.path}: {counts}. Give every column one value for each row.")
+        return next(iter(lengths.values()), 0) or 0
+
+
+def folded(name: str) -> str:
+    """A name without what people vary: letter case, spaces or hyphens, a tensor's `:0`."""
+    return re.sub(r"[\s_-]+", "_", name.strip().removesuffix(":0").casefold())
+
+
+def find_column(name: str, columns: Iterable[str]) -> str | None:
+    """The column called `name`, or else the only one that differs from it in spelling alone."""
+    columns = list(columns)
+    if name in columns:
+        return name
+    for plain in (folded, lambda text: folded(text).replace("_", "")):
+        if len(alike := [column for column in columns if plain(column) == plain(name)]) == 1:
+            return alike[0]
+    return None
+
+
+def refuse_bomb(path: Path, expanded: int, packed: int) -> None:
+    if expanded > max(MAX_WHOLE_BYTES, MAX_EXPANSION * packed):
+        raise ExportError(
+            f"{path} expands from {packed:,} bytes to {expanded:,} or more. The limit is "
+            f"{MAX_WHOLE_BYTES >> 20} MiB or {MAX_EXPANSION} times its size, whichever is more. "
+            "If it is real data, save it uncompressed."
+        )
+
+
+class _Gunzipped(gzip.GzipFile):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._path, self._packed = path, path.stat().st_size
+
+    def readinto(self, buffer: Any) -> int:
+        refuse_bomb(self._path, self.tell(), self._packed)
+        return super().readinto(buffer)
+
+
+@contextlib.contextmanager
+def open_bytes(path: Path, gzipped: bool | None = None) -> Iterator[BinaryIO]:
+    """Opens a file, through gzip if it needs it, and explains failures to read it."""
+    try:
+        with path.open("rb") as file:
+            if not (file.peek(3).startswith(b"\x1f\x8b\x08") if gzipped is None else gzipped):
+                yield file
+                return
+        with io.BufferedReader(_Gunzipped(path), 1 << 20) as unpacked:
+            yield unpacked
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
+        raise ExportError(f"{path} cannot be read: {cause}.") from error
+
+
+@contextlib.contextmanager
+def open_characters(path: Path) -> Iterator[TextIO]:
+    with open_bytes(path) as stream, decode(stream) as text:
+        yield text
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines of a text file, from 1, without their ends."""
+    with open_characters(path) as text:
+        number = 0
+        while line := text.readline(MAX_ROW_BYTES + 1):
+            number += 1
+            if len(line) > MAX_ROW_BYTES:
+                raise ExportError(
+                    f"{path}, line {number} is longer than the limit of {MAX_ROW_BYTES >> 20} MiB."
+                )
+            # Joined files bring their own byte-order marks, and DOS ends a file with Ctrl-Z.
+            if line != "\x1a":
+                yield number, line.removeprefix("\ufeff").removesuffix("\n")
