@@ -68,12 +68,12 @@ def compare(
     verdict = Verdict()
     scored: list[tuple[str, Scored]] = []
     for signature, group in by_signature.items():
-        its_calls, before, after = zip(*group, strict=True)
+        _, before, after = zip(*group, strict=True)
         if mismatches := list(dict.fromkeys(_mismatches(signature, before, after))):
             verdict.failures += mismatches[:5]
             continue
-        labels = [call.labels for call in its_calls if call.labels is not None]
-        labelled = labelled_outputs(labels, before, after) if len(labels) == len(group) else []
+        with_labels = [(call.labels, a, b) for call, a, b in group if call.labels is not None]
+        labelled = labelled_outputs(*zip(*with_labels, strict=True)) if with_labels else []
         scored += [(signature, one) for one in labelled]
         for output in sorted(before[0]):
             pairs = [

@@ -1,7 +1,7 @@
 """How far a result may differ from its source."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -44,6 +44,20 @@ class Limits:
             error = max(error, _ERROR_OF.get(source, EXACT))
         return cls(*asked, default_error=error, default_agreement=0.99)
 
+    def for_tracing(self, source_precision: str | None) -> Self:
+        """The limits between a live function and its saved graph, which round alike but for fusing.
+
+        They are the user's own only where those are looser, and never the port's defaults.
+        """
+        is_half = source_precision not in (None, "float32")
+        error, agreement = (_ERROR_OF["bfloat16"], 0.99) if is_half else (10 * EXACT, 1.0)
+        return type(self)(
+            max_error=_each(self.max_error, lambda limit: max(limit, error)),
+            min_agreement=_each(self.min_agreement, lambda limit: min(limit, agreement)),
+            default_error=error,
+            default_agreement=agreement,
+        )
+
     def error_for(self, signature: str, output: str) -> float:
         return _pick(self.max_error, signature, output, self.default_error)
 
@@ -70,3 +84,9 @@ def _pick(limit: Limit, signature: str, output: str, default: float) -> float:
     if isinstance(limit, Mapping):
         return limit.get(f"{signature}/{output}", limit.get(output, default))
     return default if limit is None else limit
+
+
+def _each(limit: Limit, change: Callable[[float], float]) -> Limit:
+    if isinstance(limit, Mapping):
+        return {name: change(value) for name, value in limit.items()}
+    return None if limit is None else change(limit)

@@ -1,0 +1,156 @@
+"""The verify stage: the gate, and then the warm-up requests."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from export_pipeline.config.settings import Settings
+from export_pipeline.stages.work import Work
+from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.gate import warmup
+from export_pipeline.transforms.gate.calls import Call, plan_calls
+from export_pipeline.transforms.gate.check import Live, Trial, check
+from export_pipeline.transforms.gate.limits import Limits
+from export_pipeline.transforms.gate.loaders import LoaderError
+from export_pipeline.transforms.gate.report import Report
+from export_pipeline.transforms.gate.subject import session_config
+from export_pipeline.transforms.precision.blame import blame
+from export_pipeline.transforms.precision.detect import precision_of
+from export_pipeline.transforms.savedmodel.model import SavedModel
+
+_MOST_FAILURES_SHOWN = 8
+_MOST_TENSORS_BLAMED = 5
+
+
+def verify(work: Work, folder: Path) -> Work:
+    """Sets notes["gate"], or raises an `ExportError` whose `notes` hold the figures."""
+    assert work.result
+    if work.settings.format != "savedmodel":
+        return _verify_other_format(work, folder)
+    is_off = work.settings.verify == "none"
+    report = Report("none") if is_off else _gate(work, work.result)
+    warmed = _warm_up(work.settings, work.result, report)
+    return work.noting(*report.warnings, gate=report.to_json() | {"warmup": warmed})
+
+
+def verify_existing(work: Work, folder: Path) -> Work:
+    """The gate for a result that some other run made. It writes nothing there."""
+    assert work.reference
+    assert work.result
+    result = SavedModel(work.result)
+    plan = {
+        "source_precision": precision_of(SavedModel(work.reference)),
+        "precision": work.settings.precision or precision_of(result),
+    }
+    work = work.noting(plan=plan)
+    if work.settings.verify == "none":
+        return work.noting(gate=Report("none").to_json())
+    report = _gate(work, result.folder)
+    try:
+        warmup.replay_warmup(result.folder, session_config(bool(work.settings.device)))
+    except LoaderError as error:
+        report.failures.append(f"Its warm-up requests would stop Serving's load: {error}")
+        raise _refusal(work, result.folder, report) from None
+    return work.noting(*report.warnings, gate=report.to_json())
+
+
+def _verify_other_format(work: Work, folder: Path) -> Work:
+    from export_pipeline.stages import formats  # It imports Keras, which most exports never need.
+
+    mode = work.settings.verify
+    if mode == "none":
+        report = Report(mode)
+    elif stand_in := formats.reload_result(work, folder):
+        report = _gate(work, stand_in)
+    else:
+        report = Report(mode, loaders=["checkpoint"])
+    return work.noting(*report.warnings, gate=report.to_json())
+
+
+def _gate(work: Work, result: Path) -> Report:
+    assert work.reference
+    settings, plan = work.settings, work.notes.get("plan", {})
+    source_precision, precision = plan.get("source_precision"), plan.get("precision")
+    if settings.verify == "outputs" and precision in ("int8", "auto") and not settings.samples:
+        _ask_for_samples(work, result)
+    # A source that is partly narrow already still changes if more of it is narrowed.
+    changes = precision == source_precision and _narrows(plan)
+    limits = Limits.of(settings, None if changes else source_precision, precision)
+    live = None
+    if work.live_answers and work.traced:
+        live = Live(work.traced, work.live_answers, limits.for_tracing(source_precision))
+    report = check(
+        Trial(
+            work.reference,
+            result,
+            limits,
+            settings.samples,
+            settings.label,
+            work.signatures,
+            compares=settings.verify == "outputs",
+            soft_placement=bool(settings.device),
+            live=live,
+        )
+    )
+    if report.failures:
+        raise _refusal(work, result, report)
+    return report
+
+
+def _narrows(plan: dict[str, Any]) -> bool:
+    return any(tensor["bytes"] < tensor["source_bytes"] for tensor in plan.get("tensors", ()))
+
+
+def _ask_for_samples(work: Work, result: Path) -> None:
+    """What coarse rounding costs depends on the inputs, so made-up ones prove too little."""
+    plan = work.notes["plan"]
+    takes_inputs = [bool(signature.inputs) for signature in SavedModel(result).signatures.values()]
+    # A model such as a counter shows its state without inputs, and has nothing to round.
+    is_untouched = "tensors" in plan and not _narrows(plan) and not all(takes_inputs)
+    if any(takes_inputs) and not is_untouched:
+        raise ExportError(
+            f"Precision {plan['precision']} needs samples: generated inputs cannot show what it "
+            "costs on real ones. Set `samples` to a file of real rows."
+        )
+
+
+def _refusal(work: Work, result: Path, report: Report) -> ExportError:
+    assert work.reference
+    lines = report.failures[:_MOST_FAILURES_SHOWN]
+    if hidden := len(report.failures) - len(lines):
+        lines.append(f"And {hidden} more.")
+    blamed = blame(work.reference, result) if report.answers_differ else []
+    blamed = [(path, error) for path, error in blamed[:_MOST_TENSORS_BLAMED] if error]
+    if blamed:
+        worst = ", ".join(f"{path} ({error:.2g})" for path, error in blamed)
+        lines.append(f"The tensors most to blame, by relative error: {worst}.")
+    if report.answers_differ and work.notes.get("plan", {}).get("tensors"):
+        lines.append("Try `keep_float32`, a wider precision, or `precision: auto`.")
+    if report.answers_differ and not work.settings.samples:
+        lines.append("The inputs were generated; `samples` would judge it on real ones.")
+    refusal = ExportError("\n  ".join(["The gate refused the result:", *lines]))
+    blame_notes = [{"path": path, "error": error} for path, error in blamed]
+    gate = report.to_json() | {"failures": report.failures, "blame": blame_notes}
+    refusal.notes = {"gate": gate}  # type: ignore[attr-defined]
+    return refusal
+
+
+def _warm_up(settings: Settings, result: Path, report: Report) -> list[str]:
+    """Returns the signatures that have warm-up requests."""
+    if not settings.warmup:
+        warmup.remove_warmup(result)
+        return []
+    if not settings.samples and not (result / warmup.WARMUP_FILE).exists():
+        return []
+    model = SavedModel(result)
+    calls = report.calls or _first_samples(model, settings)
+    try:
+        return warmup.write_warmup(model, calls, session_config(bool(settings.device)))
+    except LoaderError as error:
+        report.warnings.append(f"The warm-up requests were left out, as they fail: {error}")
+        return []
+
+
+def _first_samples(model: SavedModel, settings: Settings) -> list[Call]:
+    names = {name: name for name in model.signatures}
+    return plan_calls(model, settings.samples, settings.label, names, probes=(), rounds=1).calls

@@ -1,0 +1,293 @@
+"""The gate itself. One model is in memory at a time, and the source is run once if all is well."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.gate.calls import Call, Samples, plan_calls
+from export_pipeline.transforms.gate.compare import Limits, Verdict, compare
+from export_pipeline.transforms.gate.interface import interface_changes
+from export_pipeline.transforms.gate.live import LiveAnswers
+from export_pipeline.transforms.gate.loaders import CppModel, LoaderError
+from export_pipeline.transforms.gate.report import Latency, Report
+from export_pipeline.transforms.gate.signatures import endpoints
+from export_pipeline.transforms.gate.subject import (
+    LOADER_NAMES,
+    Loader,
+    Outcome,
+    Subject,
+    session_config,
+)
+from export_pipeline.transforms.gate.views import OUT_OF_REACH
+
+
+@dataclass(frozen=True)
+class Live:
+    """A traced model, the recorded answers of the function that it came from, and the limits."""
+
+    traced: Path
+    answers: Path
+    limits: Limits
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What the gate is asked to check."""
+
+    source: Path
+    result: Path
+    limits: Limits = field(default_factory=Limits)
+    samples: Samples = None
+    label: str | None = None
+    signatures: Mapping[str, str] | None = None
+    """The result's signatures, mapped to the source's; None for all, under their own names."""
+    compares: bool = True
+    """False only loads the result and makes one request to each signature."""
+    soft_placement: bool = False
+    live: Live | None = None
+
+
+def check(trial: Trial) -> Report:
+    """The result passes if the report has no failures. Raises `ExportError` if it cannot tell."""
+    with Subject.source(trial.source, trial.signatures) as source:
+        return _Check(trial, source).run()
+
+
+class _Check:
+    def __init__(self, trial: Trial, source: Subject) -> None:
+        self._trial, self._source = trial, source
+        self._report = Report("outputs" if trial.compares else "load")
+        self._wanted: list[Outcome] = []
+
+    @property
+    def _calls(self) -> list[Call]:
+        return self._report.calls
+
+    def run(self) -> Report:
+        trial, source, report = self._trial, self._source, self._report
+        self._plan()
+        with Subject.result(trial.result, trial.soft_placement, _paths_in(self._calls)) as result:
+            report.failures += interface_changes(source.model, result.model, source.signatures)
+            steps = (self._run_source, self._run_cpp, self._run_python, self._run_unedited)
+            for step in steps:
+                if not report.failures:
+                    step(result)
+        if trial.compares and not report.failures:
+            self._account_for_gaps()
+        return report
+
+    def _plan(self) -> None:
+        trial, source, report = self._trial, self._source, self._report
+        if not source.signatures:
+            raise ExportError(f"{trial.source} has no signatures. Save it again with one.")
+        for name in set(source.signatures.values()) - source.model.signatures.keys():
+            raise ExportError(f"The source has no signature {name!r} to compare the result with.")
+        trial.limits.check_names(
+            (name, output)
+            for name, own in source.signatures.items()
+            for output in endpoints(source.model.signatures[own].outputs)
+        )
+        rounds = None if trial.compares else 1
+        plan = plan_calls(
+            source.model, trial.samples, trial.label, source.signatures, source.probes, rounds
+        )
+        if trial.compares and not trial.samples:
+            plan.refuse_unchecked()
+        report.calls, report.unchecked = plan.calls, plan.unchecked
+        report.warnings += [
+            f"{name} was NOT checked: it accepts no generated input ({complaint}). "
+            "Give it a file of its own under `samples`."
+            for name, complaint in plan.unchecked.items()
+        ]
+        report.warnings += [
+            f"{name} was checked on generated inputs, as the samples do not fit it: {reason}"
+            for name, reason in plan.unfitted.items()
+            if name not in plan.unchecked
+        ]
+
+    def _run_source(self, _: Subject) -> None:
+        source, report = self._source, self._report
+        self._wanted = source.answer(self._calls)
+        if complaint := _first_error(self._wanted):
+            in_python = source.answer(self._calls, "python")
+            if len(_answered(in_python)) > len(_answered(self._wanted)):
+                self._wanted = in_python
+                report.skipped["cpp"] = f"The source answers only in Python ({complaint})."
+        for call, outcome in zip(self._calls, self._wanted, strict=True):
+            if isinstance(outcome, LoaderError) and call.origin:
+                raise ExportError(
+                    f"The source itself cannot answer {call.signature} on {call.origin}: {outcome} "
+                    "Check the samples; a map under `samples` gives each signature its own."
+                )
+        timed = self._timed_call()
+        self._source_ms = source.milliseconds(timed) if timed else None
+        self._check_live()
+        source.unload()
+
+    def _check_live(self) -> None:
+        if not (live := self._trial.live) or not self._trial.compares:
+            return
+        recorded = LiveAnswers(live.answers)
+        if live.traced == self._trial.source and recorded.begin(self._calls, self._source.signatures):
+            verdict = recorded.judge(self._source.model, self._wanted, live.limits)
+        else:
+            self._source.unload()
+            with Subject.source(live.traced) as traced:
+                verdict = recorded.judge(traced.model, traced.answer(recorded.calls), live.limits)
+        self._report.live = verdict
+        self._report.failures += [
+            f"Before any port, the saved model differs from the live function: {failure}"
+            for failure in verdict.failures
+        ]
+
+    def _run_cpp(self, result: Subject) -> None:
+        if error := _load_error(result, "cpp"):
+            self._report.failures.append(_cannot("load", "cpp", error))
+            return
+        self._record("cpp", self._wanted, result.answer(self._calls))
+        timed = self._timed_call()
+        if timed and self._source_ms and (result_ms := result.milliseconds(timed)):
+            self._report.latency = Latency(timed.signature, timed.rows, self._source_ms, result_ms)
+
+    def _run_python(self, result: Subject) -> None:
+        """The source's answers from the C++ loader serve here too, until they show a fault."""
+        load_error = _load_error(result, "python")
+        got = [load_error] * len(self._calls) if load_error else result.answer(self._calls, "python")
+        result.unload()
+        if not load_error and not self._judge("python", self._wanted, got)[1]:
+            self._record("python", self._wanted, got)
+            return
+        if source_error := _load_error(self._source, "python"):
+            again: list[Outcome] = [source_error] * len(self._calls)
+        else:
+            again = self._source.answer(self._calls, "python")
+        self._source.unload()
+        if complaint := source_error or _first_error(again):
+            self._report.skipped["python"] = f"The source fails there too ({complaint})."
+        if load_error and not source_error:
+            self._report.failures.append(_cannot("load", "python", load_error))
+        elif not load_error:
+            # Where only the result answers, it is still held to the other loader's answer.
+            wanted = [
+                first if isinstance(own, LoaderError) and not isinstance(its, LoaderError) else own
+                for first, own, its in zip(self._wanted, again, got, strict=True)
+            ]
+            self._record("python", wanted, got)
+
+    def _run_unedited(self, result: Subject) -> None:
+        """So far a view has stood in for the result, and it is the real files that get served."""
+        if not result.is_view:
+            return
+        answered = [self._calls[position] for position in _answered(self._wanted)]
+        try:
+            with CppModel(self._trial.result, session_config(self._trial.soft_placement)) as loaded:
+                for call in answered[:1]:
+                    loaded.run(call.signature, call.inputs)
+        except LoaderError as error:
+            self._report.failures.append(_cannot("run", "cpp", error))
+
+    def _record(self, loader: Loader, wanted: list[Outcome], got: list[Outcome]) -> None:
+        verdict, failures = self._judge(loader, wanted, got)
+        if _answered(got) or not self._calls:
+            self._report.loaders.append(loader)
+        if verdict:
+            self._report.verdicts[loader] = verdict
+        self._report.failures += failures
+
+    def _judge(
+        self, loader: Loader, wanted: list[Outcome], got: list[Outcome]
+    ) -> tuple[Verdict | None, list[str]]:
+        """Only the calls that the source answers count."""
+        calls, before, after = [], [], []
+        for call, answer, outcome in zip(self._calls, wanted, got, strict=True):
+            if isinstance(answer, LoaderError):
+                continue
+            if isinstance(outcome, LoaderError):
+                return None, [_cannot(f"answer {call.signature}", loader, outcome)]
+            calls.append(call)
+            before.append(answer)
+            after.append(outcome)
+        if not self._trial.compares:
+            return None, []
+        verdict = compare(calls, before, after, self._trial.limits)
+        where = "" if loader == "cpp" else f"Only in {LOADER_NAMES[loader]}: "
+        return verdict, [where + failure for failure in verdict.failures]
+
+    def _timed_call(self) -> Call | None:
+        """The first request to the main signature."""
+        if not self._trial.compares or "cpp" in self._report.skipped:
+            return None
+        answered = (self._calls[position] for position in _answered(self._wanted))
+        return min(
+            answered, key=lambda c: (not c.origin, c.signature != "serving_default"), default=None
+        )
+
+    def _account_for_gaps(self) -> None:
+        """Nothing failed. Makes sure that this is not because nothing was compared."""
+        trial, report = self._trial, self._report
+        figures = report.verdicts["cpp"].figures
+        if not any(figure.measured for figure in figures):
+            why = _first_error(self._wanted) or "every output is empty, NaN or infinite"
+            raise ExportError(
+                f"The source gives no answer that can be compared ({why}). Check its weights, "
+                "and set `samples` to a file of real rows."
+            )
+        for call, outcome in zip(self._calls, self._wanted, strict=True):
+            if call.signature not in {*report.unchecked, *(f.signature for f in figures)}:
+                report.unchecked[call.signature] = str(outcome)
+                report.warnings.append(
+                    f"{call.signature} was NOT checked: the source itself fails ({outcome})."
+                )
+        report.warnings += [
+            f"Output {f.output!r} of {f.signature} had no finite value to compare."
+            for f in figures
+            if not f.measured
+        ]
+        if trial.label and not report.accuracy:
+            problem = (
+                f"No output predicts the label {trial.label!r}, so there is no accuracy. Labels "
+                "must be class numbers from 0, one-hot rows, or class names that the model gives."
+            )
+            if trial.limits.max_accuracy_drop is not None:
+                raise ExportError(problem)
+            report.warnings.append(problem)
+        if (latency := report.latency) and latency.is_slower:
+            report.warnings.append(
+                f"The result is slower than the source on this host: {latency.result_ms:.3g} ms "
+                f"against {latency.source_ms:.3g} ms for {latency.signature}."
+            )
+
+
+def _answered(outcomes: Sequence[Outcome]) -> list[int]:
+    return [n for n, outcome in enumerate(outcomes) if not isinstance(outcome, LoaderError)]
+
+
+def _first_error(outcomes: Sequence[Outcome]) -> LoaderError | None:
+    return next((outcome for outcome in outcomes if isinstance(outcome, LoaderError)), None)
+
+
+def _load_error(subject: Subject, loader: Loader) -> LoaderError | None:
+    try:
+        subject.load(loader)
+    except LoaderError as error:
+        return error
+    return None
+
+
+def _cannot(do: str, loader: Loader, error: LoaderError) -> str:
+    sentence = f"The result does not {do} in {LOADER_NAMES[loader]}: {error}"
+    if OUT_OF_REACH not in sentence:
+        return sentence
+    return (
+        f"{sentence.replace(OUT_OF_REACH, '')}. That file lies outside the export, so a server "
+        "will not have it: make it a tf.saved_model.Asset."
+    )
+
+
+def _paths_in(calls: Sequence[Call]) -> list[str]:
+    """A model may read the files that its requests name. Returns what their paths start with."""
+    texts = [a for call in calls if call.origin for a in call.inputs.values() if a.dtype == object]
+    named = [a for a in texts if a.size and os.path.isfile(a.flat[0])]  # noqa: PTH113
+    return [os.fsdecode(os.path.commonprefix([p for a in named for p in a.flat]))] if named else []

@@ -1,0 +1,187 @@
+"""Seeded inputs for a signature that has no samples.
+
+The graph suggests values (`usage`), and the model decides: shapes and values are tried, from the
+most telling down, until it accepts them. Then each input is raised again as far as it will go.
+"""
+
+import itertools
+import math
+import re
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from export_pipeline.transforms.gate import draws, examples, measures
+from export_pipeline.transforms.gate.draws import Draw, Shape
+from export_pipeline.transforms.gate.layouts import Layout, Sizes, layouts
+from export_pipeline.transforms.gate.loaders import LoaderError
+from export_pipeline.transforms.gate.signatures import Arrays, Endpoint, as_array
+from export_pipeline.transforms.gate.usage import Usage, Usages
+from export_pipeline.transforms.gate.vocabulary import Vocabularies
+
+_LENGTHS = (8, 1, 2, 3, 4, 32, 64, 128, 224)
+_BATCHES = (None, 1, 2, 3, 4, 8)
+_RANKS = (1, 2, 0, 3, 4)
+_MOST_FORMS = 120
+_MOST_HINTED_SIZES = 12
+_MOST_VALUES = 1 << 24
+_VALUES_IN_A_BATCH = 1 << 16
+_CALLS_OF_A_FIXED_SIZE = 8
+
+Slot = tuple[str, str]
+"""Something to draw values for: an input, and the name of a feature inside it or ''."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    layout: Layout
+    batch: int | None
+    """None for batches of several sizes."""
+    length: int
+    rank: int
+    rungs: Mapping[Slot, int]
+    """For each slot, which draw of its ladder to use."""
+
+
+class NotAcceptedError(LoaderError):
+    """The model rejected everything that was tried; this is its first complaint."""
+
+
+def generate(
+    usages: Usages, inputs: Mapping[str, Endpoint], ask: Callable[[Arrays], Arrays | LoaderError]
+) -> list[Arrays]:
+    """Requests that `ask` answers, if possible without NaNs. Raises `NotAcceptedError`."""
+    return _Search(_Maker(usages, inputs), ask).run()
+
+
+class _Maker:
+    """Turns a recipe into requests. The same recipe always gives the same ones."""
+
+    def __init__(self, usages: Usages, inputs: Mapping[str, Endpoint]) -> None:
+        self.inputs = inputs
+        self.ladders: dict[Slot, list[Draw]] = {}
+        self._features: dict[str, dict[str, examples.Parsed]] = {}
+        vocabularies = Vocabularies(usages)
+
+        def add(slot: Slot, dtype: tf.DType, usage: Usage) -> None:
+            has_keys = usage.tables and (dtype == tf.string or dtype.is_integer)
+            keys = vocabularies.keys(usage.tables, dtype) if has_keys else []
+            self.ladders[slot] = draws.ladder(slot[1] or slot[0], dtype, usage, keys)
+
+        for name, endpoint in inputs.items():
+            usage = usages.of_input(endpoint)
+            self._features[name] = examples.parsed_features(usages, usage.parsers)
+            for feature, parsed in self._features[name].items():
+                add((name, feature), tf.as_dtype(parsed.feature.dtype), usages.of(parsed.values))
+            if not self._features[name]:
+                add((name, ""), endpoint.dtype, usage)
+
+    def form(self, recipe: Recipe) -> object:
+        """Equal for recipes that differ only in sizes that this signature does not use."""
+        features = (p.feature for parsed in self._features.values() for p in parsed.values())
+        length = recipe.length if any(feature.shape is None for feature in features) else 0
+        shapes, indices = recipe.layout.arrange(Sizes(recipe.batch or 5, recipe.length, recipe.rank))
+        return length, tuple(shapes.items()), tuple(indices), recipe.batch is None
+
+    def requests(self, recipe: Recipe) -> Iterator[Arrays]:
+        for number, batch in enumerate(self._batches(recipe)):
+            shapes, indices = recipe.layout.arrange(Sizes(batch, recipe.length, recipe.rank))
+            arrays = {name: self._values(recipe, name, s, number) for name, s in shapes.items()}
+            arrays |= indices
+            yield {name: as_array(arrays[name], e.dtype) for name, e in self.inputs.items()}
+
+    def values_in(self, recipe: Recipe, batch: int) -> int:
+        shapes, _ = recipe.layout.arrange(Sizes(batch, recipe.length, recipe.rank))
+        return sum(map(math.prod, shapes.values()))
+
+    def _batches(self, recipe: Recipe) -> list[int]:
+        row = self.values_in(recipe, 1)
+        if recipe.batch or row == self.values_in(recipe, 2):
+            return [recipe.batch or 1] * _CALLS_OF_A_FIXED_SIZE
+        # Small inputs get over 100 rows, so that one unlucky row leaves an agreement above 0.99.
+        rows = min(max(_VALUES_IN_A_BATCH // max(row, 1), 2), 32)
+        return [rows, 1, 2 * rows, rows]
+
+    def _values(self, recipe: Recipe, name: str, shape: Shape, number: int) -> NDArray[Any]:
+        if not self._features[name]:
+            return self._draw(recipe, (name, ""), shape, number)
+        count, columns = math.prod(shape), {}
+        for key, (feature, _) in self._features[name].items():
+            row = (recipe.length,) if feature.shape is None else feature.shape
+            drawn = self._draw(recipe, (name, key), (count, math.prod(row)), number)
+            columns[key] = drawn.astype(feature.dtype)
+        rows = ({key: column[row] for key, column in columns.items()} for row in range(count))
+        return np.array([examples.serialize(row) for row in rows], object).reshape(shape)
+
+    def _draw(self, recipe: Recipe, slot: Slot, shape: Shape, number: int) -> NDArray[Any]:
+        random = np.random.default_rng([zlib.crc32(repr(slot).encode()), number])
+        return np.asarray(self.ladders[slot][recipe.rungs[slot]](random, shape))
+
+
+class _Search:
+    def __init__(self, maker: _Maker, ask: Callable[[Arrays], Arrays | LoaderError]) -> None:
+        self._maker, self._ask = maker, ask
+        self._complaints: list[LoaderError] = []
+
+    def run(self) -> list[Arrays]:
+        for form in itertools.islice(self._forms(), _MOST_FORMS):
+            with_nans = None
+            for rung in (0, -2, -1):
+                rungs = {slot: rung % len(ladder) for slot, ladder in self._maker.ladders.items()}
+                recipe = replace(form, rungs=rungs)
+                if clean := self._is_clean(recipe):
+                    return list(self._maker.requests(self._raised(recipe)))
+                if clean is not None:
+                    with_nans = with_nans or recipe
+            if with_nans:
+                return list(self._maker.requests(with_nans))
+        raise NotAcceptedError(self._complaints[0] if self._complaints else "they would be huge")
+
+    def _is_clean(self, recipe: Recipe) -> bool | None:
+        """Whether the answers are free of NaNs; None if the model rejects a request."""
+        clean = True
+        for request in self._maker.requests(recipe):
+            if isinstance(answer := self._ask(request), LoaderError):
+                self._complaints.append(answer)
+                return None
+            floats = filter(measures.is_float, answer.values())
+            clean = clean and not any(np.isnan(values).any() for values in floats)
+        return clean
+
+    def _raised(self, recipe: Recipe) -> Recipe:
+        for slot, rung in dict(recipe.rungs).items():
+            better = (replace(recipe, rungs={**recipe.rungs, slot: r}) for r in range(rung))
+            recipe = next(filter(self._is_clean, better), recipe)
+        return recipe
+
+    def _forms(self) -> Iterator[Recipe]:
+        """Recipes without rungs: the usual sizes, and those that the model's complaints name."""
+        inputs = self._maker.inputs
+        ranks = _RANKS if any(endpoint.shape is None for endpoint in inputs.values()) else (1,)
+        axes = (layouts(inputs), _BATCHES, _LENGTHS, ranks)
+        ordered = sorted(itertools.product(*map(enumerate, axes)), key=lambda p: sum(n for n, _ in p))
+        pending = [Recipe(*(value for _, value in point), {}) for point in ordered]  # type: ignore[call-arg, arg-type]
+        tried, hinted = set(), set[int]()
+        while pending:
+            recipe = pending.pop(0)
+            if self._maker.values_in(recipe, recipe.batch or 2) > _MOST_VALUES:
+                continue
+            if (form := self._maker.form(recipe)) in tried:
+                continue
+            tried.add(form)
+            yield recipe
+            for size in _sizes_in(self._complaints[-1]):
+                if size not in hinted and len(hinted) < _MOST_HINTED_SIZES:
+                    hinted.add(size)
+                    pending[1:1] = [replace(recipe, length=size), replace(recipe, batch=size)]
+
+
+def _sizes_in(complaint: LoaderError) -> list[int]:
+    """`Incompatible shapes: [32,8] vs. [100]` suggests 32, 8 and 100."""
+    numbers = map(int, re.findall(r"(?<![\w./:-])\d{1,5}(?![\w/]|\.\d)", str(complaint)))
+    return [number for number in numbers if number > 1]
