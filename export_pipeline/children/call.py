@@ -46,14 +46,14 @@ def run_in_child(
     Arguments and result are pickled. Whatever goes wrong is raised here as an `ExportError`. What
     the child prints on stdout goes to our stderr; its own stderr shows only after a crash or with
     `--debug`. Its `Progress` reaches this thread's listener. `timeout` leaves out the time that
-    TensorFlow takes to import, and `import_path` is searched for modules after `sys.path`.
+    TensorFlow takes to import, and `import_path` is searched for modules before `sys.path`.
     """
     request = Request(
         function,
         pickle.dumps(arguments),
         dict(os.environ),
         str(Path.cwd()),
-        [*sys.path, *import_path],
+        [*import_path, *sys.path],
     )
     with contextlib.closing(_Child(prepare_children())) as child:
         return child.call(request, timeout)

@@ -1,6 +1,7 @@
 """Starts and stops this process's fork server."""
 
 import atexit
+import contextlib
 import os
 import socket
 import subprocess
@@ -42,6 +43,11 @@ class ForkServer:
 
     def usable(self) -> bool:
         return self._owner == os.getpid() and self._process.poll() is None
+
+    def wait_until_ready(self) -> None:
+        """Returns once the server has done its imports, or has gone."""
+        with contextlib.suppress(OSError):
+            self._control.recv(1, socket.MSG_PEEK)
 
     def fork(self, descriptors: Sequence[int]) -> None:
         socket.send_fds(self._control, [b"F"], descriptors)

@@ -26,7 +26,9 @@ def main() -> NoReturn:
     del sys.argv[1:]
     server = _Server(control)
     try:
-        server.serve()
+        with contextlib.suppress(ConnectionError):  # The caller has died.
+            control.sendall(b"R")
+            server.serve()
     finally:
         server.kill_all()
     os._exit(0)

@@ -1,0 +1,10 @@
+# A small text model, with a vocabulary file, a lookup table and an embedding, at half its size.
+output: ../serving
+exports:
+  - name: reviews
+    source: models/reviews.py:build
+    depends_on: []  # It reads only its vocabulary, so a second run need not even trace it.
+    precision: float16
+    samples: data/reviews.csv
+    label: liked
+    max_accuracy_drop: 0

@@ -1,0 +1,71 @@
+"""`export` and `run` for Python programs. They do what the commands of those names do."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from export_pipeline.pipeline import requests
+from export_pipeline.pipeline.job import Choices
+from export_pipeline.pipeline.results import Result
+from export_pipeline.pipeline.running import run_config, run_export
+from export_pipeline.pipeline.watching import Watcher
+from export_pipeline.storage.locations import AnyLocation
+from export_pipeline.transforms.errors import ExportError, UsageError
+
+
+def export(
+    source: AnyLocation | Callable[..., Any] | None,
+    model_dir: AnyLocation,
+    *,
+    force: bool = False,
+    dry_run: bool = False,
+    report: AnyLocation | None = None,
+    **settings: Any,
+) -> Result:
+    """Publishes one model as the next version in `model_dir`, or raises `ExportError`.
+
+    `source` and `settings` are the keys of an export in a config. A builder may also be given as
+    the function itself, if it lies at the top level of a file: a child process imports it.
+    """
+    keys = settings | {"source": _name_of(source) if callable(source) else source}
+    checked, model_dir = requests.one_export(keys, model_dir)
+    page = requests.report_file(report)
+    choices = Choices(force, dry_run, bool(page))
+    result = run_export(checked, model_dir, choices, Watcher())
+    requests.write_report([result], page)
+    if result.error:
+        raise ExportError(result.error)
+    return result
+
+
+def run(
+    config: AnyLocation,
+    *,
+    only: str | Sequence[str] = (),
+    force: bool = False,
+    dry_run: bool = False,
+    report: AnyLocation | None = None,
+    beam_options: Sequence[str] = (),
+) -> list[Result]:
+    """Runs a config file as a Beam pipeline, and returns a result for each export, in its order.
+
+    A failed export is a result with the status `failed`. A bad config raises `ExportError`.
+    """
+    loaded, import_path = requests.config_file(config, [only] if isinstance(only, str) else only)
+    page = requests.report_file(report)
+    choices = Choices(force, dry_run, bool(page), import_path)
+    results = run_config(loaded, choices, beam_options, Watcher())
+    requests.write_report(results, page)
+    return results
+
+
+def _name_of(builder: Callable[..., Any]) -> str:
+    plain = inspect.unwrap(builder) if inspect.isfunction(builder) else None
+    if plain and "<" not in plain.__qualname__ and Path(plain.__code__.co_filename).is_file():
+        return f"{plain.__code__.co_filename}:{plain.__qualname__}"
+    raise UsageError(
+        f"A {type(builder).__name__} object cannot be handed to the child process that exports it. "
+        "Give a function at the top level of a file that builds the model, or save it and give "
+        "the path."
+    )

@@ -1,0 +1,45 @@
+"""`run CONFIG`: every export in a config, as a Beam pipeline."""
+
+import argparse
+
+from export_pipeline.cli import display
+from export_pipeline.runners import SHARED_DISK
+
+HELP = "Run every export in a config, as a Beam pipeline."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Options after a bare -- are Beam's, such as: -- --runner=DaskRunner"
+    parser.add_argument("config", metavar="CONFIG", help="a YAML file")
+    parser.add_argument(
+        "--only",
+        metavar="NAME",
+        action="append",
+        default=[],
+        help="just this export, or those that match a pattern; may be repeated",
+    )
+    display.add_shared_flags(parser)
+    parser.add_argument(
+        SHARED_DISK,
+        action="store_true",
+        help="say that remote workers see this machine's files, at the same paths",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    # Imported late, so that neither --help nor a mistake in the config waits for them.
+    from export_pipeline.pipeline import requests
+
+    config, import_path = requests.config_file(options.config, options.only)
+    report = requests.report_file(options.report)
+
+    from export_pipeline.pipeline.job import Choices
+    from export_pipeline.pipeline.running import run_config
+
+    choices = Choices(options.force, options.dry_run, bool(report), import_path)
+    beam_options = options.beam_options + [SHARED_DISK] * options.shared_disk
+    with display.live(len(config.exports)) as watcher:
+        results = run_config(config, choices, beam_options, watcher)
+    code = display.conclude(results, options)
+    requests.write_report(results, report)
+    return code

@@ -1,0 +1,79 @@
+"""The last stage: it writes the manifest and makes the result the next version."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from export_pipeline import storage
+from export_pipeline.pipeline.identity import libraries
+from export_pipeline.pipeline.inputs import Inputs
+from export_pipeline.pipeline.job import Job
+from export_pipeline.pipeline.judging import holds_on
+from export_pipeline.store import Manifest, Version, VersionStore
+from export_pipeline.transforms.errors import ExportError
+
+_NOT_IN_NOTES = ("plan", "gate", "figures")
+
+
+def publish(job: Job, folder: Path) -> Job:
+    store = VersionStore(job.model_dir)
+    holds = holds_on(job.identity, store)  # A rollback may have come while the export ran.
+    if holds and not job.choices.force:
+        return job.ending("held", store.newest(), reason=str(next(iter(holds.values()))), notes={})
+    job = noting_moved_inputs(job)
+    version = store.publish(folder, _manifest(job), job.id, job.settings.version_number)
+    for source_key in holds:
+        store.release(source_key)
+    return published(job, version, store)
+
+
+def published(job: Job, version: Version, store: VersionStore) -> Job:
+    """Ends a job whose version is in the store."""
+    if job.settings.version_number is not None and (warning := store.warning_for(version.number)):
+        job = job.warning(warning)
+    job = job.ending("published", version)
+    assert job.result
+    figures = {name: job.work.notes[name] for name in job.work.notes.keys() & {"figures"}}
+    return pruned(replace(job, result=replace(job.result, notes=job.result.notes | figures)), store)
+
+
+def pruned(job: Job, store: VersionStore) -> Job:
+    """Applies `keep_versions` to a job that has ended. Its version stands whatever happens."""
+    result = job.result
+    if result is None or result.status == "held" or job.settings.keep_versions is None:
+        return job
+    try:
+        store.prune(job.settings.keep_versions, spare=result.version)
+    except ExportError as error:
+        warning = f"old versions were not pruned: {error}"
+        return replace(job, result=replace(result, warnings=(*result.warnings, warning)))
+    return job
+
+
+def noting_moved_inputs(job: Job) -> Job:
+    """If an input was written to since it was hashed, no later run may trust the key."""
+    # Once shipped, the launcher's files are out of reach, and their copies cannot change.
+    watched = {place for place in job.stamps if storage.is_remote(place) or not job.shipment}
+    try:
+        now = Inputs(job.settings, only=watched).stamps()
+    except (ExportError, OSError):
+        now = {}
+    moved = sorted(place for place in watched if now.get(place) != job.stamps[place])
+    if not moved:
+        return job
+    identity = replace(job.identity, parts=job.identity.parts | {"an input in use": job.id})
+    warning = f"{moved[0]} was written to during the export, so the next run will export it again"
+    return replace(job, identity=identity).warning(warning)
+
+
+def _manifest(job: Job) -> Manifest:
+    notes = job.work.notes
+    return Manifest(
+        key=job.identity.key,
+        source_key=job.identity.source_key,
+        settings=job.settings.model_dump(by_alias=True),
+        libraries=libraries(),
+        plan=notes.get("plan", {}),
+        gate=notes.get("gate", {}),
+        notes={name: notes[name] for name in notes if name not in _NOT_IN_NOTES}
+        | {"inputs": job.identity.parts, "export_id": job.id, "warnings": job.work.warnings},
+    )

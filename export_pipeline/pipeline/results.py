@@ -1,0 +1,41 @@
+"""What became of an export."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Self
+
+Status = Literal["published", "unchanged", "held", "planned", "failed"]
+
+
+@dataclass(frozen=True)
+class Result:
+    """The outcome of one export. `to_json` gives its entry in the `--json` document."""
+
+    name: str
+    status: Status
+    version: int | None = None
+    """The version that was published or, if nothing needed to be, the one that stands."""
+    path: str | None = None
+    source_bytes: int | None = None
+    bytes: int | None = None
+    error: str | None = None
+    reason: str = ""
+    """Why the export ran, or why it did not have to."""
+    warnings: tuple[str, ...] = ()
+    seconds: float = 0.0
+    notes: dict[str, Any] = field(default_factory=dict, repr=False)
+    """What the stages found, by section: `plan`, `gate`, `tracked` and so on."""
+
+    def to_json(self, *, figures: bool = False) -> dict[str, Any]:
+        """The fields, then the sections of the notes. `figures` are bulky, and for the report."""
+        own = {name: getattr(self, name) for name in _OWN_KEYS} | {"warnings": list(self.warnings)}
+        left_out = own.keys() if figures else {*own, "figures"}
+        return own | {name: notes for name, notes in self.notes.items() if name not in left_out}
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> Self:
+        own = {name: document[name] for name in _OWN_KEYS}
+        notes = {name: notes for name, notes in document.items() if name not in own}
+        return cls(**own | {"warnings": tuple(own["warnings"]), "notes": notes})
+
+
+_OWN_KEYS = [each.name for each in fields(Result) if each.name != "notes"]

@@ -1,0 +1,13 @@
+"""How a run tells a display what is going on."""
+
+from export_pipeline.pipeline.results import Result
+
+
+class Watcher:
+    """Hears of a run's progress, from any thread. This one ignores it."""
+
+    def doing(self, name: str, label: str, done: int = 0, total: int | None = None) -> None:
+        """An export has begun some work, or has got further with it."""
+
+    def finished(self, result: Result) -> None:
+        """An export has its result."""
