@@ -1,0 +1,147 @@
+"""The weights stage: runs the steps in order, and makes their result the gate's reference."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from export_pipeline.config import steps
+from export_pipeline.config.settings import Settings
+from export_pipeline.stages.work import Work
+from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.precision.detect import precision_of
+from export_pipeline.transforms.weights import combine
+from export_pipeline.transforms.weights.combine import Record, Target
+from export_pipeline.transforms.weights.matching import Rules, find
+from export_pipeline.transforms.weights.remap import Remap, remap
+from export_pipeline.transforms.weights.revision import PREFIX, Revision, in_float32
+
+FINETUNE_LOGS = Path("assets.extra", "finetune")
+
+
+def weights(work: Work, folder: Path) -> Work:
+    """Sets `reference`, `training` and notes["weights"], which has a record of each step."""
+    assert work.reference
+    if not work.settings.weights:
+        return work
+    served = Revision(work.reference, list(work.signatures.values()) if work.signatures else None)
+    if served.model and served.checkpoint.encodings:
+        if work.settings.precision is None and work.settings.format == "savedmodel":
+            kept = {"precision": precision_of(served.model)}
+            work = replace(work, settings=work.settings.model_copy(update=kept))
+        served = in_float32(served, folder / "float32")
+    run = _Run(work, served, folder)
+    records = [run.step(number) for number in range(len(work.settings.weights))]
+    served, training = run.finish()
+    work = replace(work, reference=served.path, training=training and training.path.parent)
+    return work.noting(*_warnings(work.settings, records), weights=records)
+
+
+class _Run:
+    """The served model, and the training state if that is published: each step changes both."""
+
+    def __init__(self, work: Work, served: Revision, folder: Path) -> None:
+        self._settings, self._signatures = work.settings, work.signatures or {}
+        self._served = served
+        self._whole = Revision(work.training / PREFIX) if work.training else None
+        self._training = None if work.settings.format == "savedmodel" else self._whole
+        self._folders = (folder / str(number) for number in itertools.count())
+
+    def step(self, number: int) -> Record:
+        entry, later = self._settings.weights[number], self._settings.weights[number + 1 :]
+        try:
+            match step := entry.step:
+                case steps.RemapVocabulary():
+                    record = self._remap(step)
+                case steps.Finetune():
+                    record = self._finetune(step)
+                case _:
+                    record = self._combine(step, self._served, later)
+                    if self._training:
+                        record = self._combine(step, self._training, later)
+        except ExportError as error:
+            raise ExportError(f"Weights step {number + 1}, {entry.kind}: {error}") from error
+        settings = step.model_dump(mode="json", by_alias=True)
+        return {"step": entry.kind, "settings": settings, **record}
+
+    def finish(self) -> tuple[Revision, Revision | None]:
+        return self._written(self._served), self._training and self._written(self._training)
+
+    def _written(self, revision: Revision) -> Revision:
+        for key in revision.reshaped:
+            raise ExportError(
+                f"{revision.weights[key].label} was restored with the shape "
+                f"{list(revision.values[key].shape)}, which the model cannot take until its "
+                "vocabulary is remapped. Put remap_vocabulary right after that step."
+            )
+        return revision.write(next(self._folders)) if revision.is_changed else revision
+
+    def _combine(
+        self,
+        step: steps.Restore | steps.Blend | steps.Average,
+        revision: Revision,
+        later: Sequence[steps.WeightStep],
+    ) -> Record:
+        remaps = [entry.remap_vocabulary for entry in later if entry.remap_vocabulary]
+        to_remap = {find(revision.weights, name).key for one in remaps for name in one.axes}
+        rules = Rules(step.scope, step.into, step.rename, step.ignore)
+        target = Target(revision, rules, to_remap, self._whole)
+        if isinstance(step, steps.Restore):
+            return combine.restore(target, Revision(Path(step.from_)))
+        if isinstance(step, steps.Blend):
+            other = Revision(Path(step.with_)) if step.with_ else revision
+            return combine.blend(target, other, step.rate)
+        paths = combine.oldest_first(step.from_)[-step.last if step.last else 0 :]
+        return combine.average(target, [Revision(path) for path in paths])
+
+    def _remap(self, step: steps.RemapVocabulary) -> Record:
+        plan = Remap(step.axes, Path(step.old), Path(step.new), step.initial, step.offset)
+        check = self._settings.verify == "outputs"
+        self._served, record = remap(self._served, plan, next(self._folders), check)
+        if self._training:
+            plan = replace(plan, offset=record["offset"])
+            self._training, _ = remap(self._training, plan, next(self._folders), check=False)
+        return record
+
+    def _finetune(self, step: steps.Finetune) -> Record:
+        from export_pipeline.transforms.weights import tune  # Only this step needs Keras.
+
+        served = self._written(self._served)
+        if not served.model:
+            raise ExportError(
+                "A checkpoint alone has no graph to train through. Give a builder or a SavedModel "
+                "as the source, and `restore` the checkpoint in the step before."
+            )
+        if not (label := step.label or self._settings.label):
+            raise ExportError(f"Set `label` to the column of {step.data} that holds the answers.")
+        names = self._signatures or {name: name for name in served.model.signatures}
+        name = tune.choose("signature", step.signature, list(names), ("serving_default", "serve"))
+        rows = tune.Rows(served.model, names[name], Path(step.data), label, step.batch_size)
+        own = {"data", "label", "batch_size", "signature"}
+        folder = next(self._folders)
+        values, record = tune.tune(
+            served, rows, log_dir=folder / FINETUNE_LOGS, **step.model_dump(exclude=own)
+        )
+        served.values |= values
+        self._served = served.write(folder)
+        if self._training:
+            combine.mirror(self._training, self._served, values.keys())
+        return record | {"logs": str(FINETUNE_LOGS)}
+
+
+def _warnings(settings: Settings, records: list[Record]) -> list[str]:
+    warnings = []
+    for entry, record in zip(settings.weights, records, strict=True):
+        if entry.average and len(record["inputs"]) < (entry.average.last or 0):
+            warnings.append(
+                f"average was asked for the last {entry.average.last} checkpoints, and found "
+                f"only {len(record['inputs'])}."
+            )
+        if entry.finetune and not record["best_step"]:
+            warnings.append("finetune did not lower the loss, so the weights stay as they were.")
+        if record.get("slots_left_behind") and settings.format != "savedmodel" and not entry.blend:
+            warnings.append(
+                f"{entry.kind} left {record['slots_left_behind']} optimizer slots behind. To keep "
+                "them, give the source the same optimizer, or make the checkpoint the source."
+            )
+    return warnings

@@ -1,0 +1,113 @@
+"""Moving weights, and the state of training, from one live model to another."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.live import optimizers
+from export_pipeline.transforms.live.blend import Pair, check_fit, value_for
+from export_pipeline.transforms.live.compare import paired_leaves
+from export_pipeline.transforms.weights.patterns import names_any
+
+
+def transfer_weights(
+    model: Any,
+    new_model: Any,
+    optimizer: Any = None,
+    new_optimizer: Any = None,
+    ignore_weights: Iterable[Any] = (),
+) -> None:
+    """Copies weights and random state, and with both optimizers their slots and step count.
+
+    A slot that only one optimizer has is skipped, and an unbuilt `new_optimizer` is built. It keeps
+    its own learning rate. `ignore_weights` holds variables or layers of either model, or patterns
+    of paths and names; those weights and their slots stay as they are.
+
+    Raises:
+        ExportError: the models differ in type, structure or a shape. Nothing has changed.
+    """
+    if type(model) is not type(new_model):
+        raise ExportError(
+            f"Weights move only between models of one type, and these are a "
+            f"{_type_name(model)} and a {_type_name(new_model)}."
+        )
+    check_optimizers(optimizer, new_optimizer)
+    if getattr(model, "built", False) and not getattr(new_model, "built", True):
+        raise ExportError("new_model has no weights yet. Build or call it first.")
+    leaves = paired_leaves(model, new_model, (tf.Variable, keras.random.SeedGenerator))
+    pairs = [(path, _state(old), _state(new)) for path, old, new in leaves]
+    wanted = _without(pairs, ignore_weights)
+    check_fit(wanted)
+    if optimizer is not None:
+        trainable = getattr(new_model, "trainable_variables", None)
+        optimizers.build(new_optimizer, trainable or [new for *_, new in pairs if new.trainable])
+        wanted += optimizer_pairs(wanted, optimizer, new_optimizer)
+    copy_pairs(wanted)
+    if optimizer is not None:
+        _copy_python_counters(*map(optimizers.unwrapped, (optimizer, new_optimizer)))
+
+
+def check_optimizers(optimizer: Any, new_optimizer: Any) -> None:
+    if (optimizer is None) != (new_optimizer is None):
+        raise ExportError("Give both optimizer and new_optimizer, or neither.")
+
+
+def optimizer_pairs(weights: Sequence[Pair], optimizer: Any, new_optimizer: Any) -> list[Pair]:
+    """The state that both optimizers have, for these weights."""
+    groups = [("optimizer", *map(optimizers.progress_of, (optimizer, new_optimizer)))]
+    groups += [
+        (path, optimizers.slots_of(optimizer, old), optimizers.slots_of(new_optimizer, new))
+        for path, old, new in weights
+    ]
+    return [
+        (f"{path} ({name})", old[name], new[name])
+        for path, old, new in groups
+        for name in old
+        if name in new
+    ]
+
+
+def copy_pairs(pairs: Sequence[Pair]) -> None:
+    """Copies all of them, or none."""
+    values = [(path, value_for(new, old), new) for path, old, new in pairs]
+    check_fit(values)
+    for _, value, variable in values:
+        variable.assign(value)
+
+
+def _copy_python_counters(optimizer: Any, new_optimizer: Any) -> None:
+    # Keras 2's Nadam counts its steps a second time, outside any variable.
+    if hasattr(optimizer, "_u_product_counter") and hasattr(new_optimizer, "_u_product_counter"):
+        new_optimizer._u_product_counter = optimizer._u_product_counter
+
+
+def _state(leaf: Any) -> Any:
+    return leaf.state if isinstance(leaf, keras.random.SeedGenerator) else leaf
+
+
+def _type_name(model: Any) -> str:
+    return f"{type(model).__module__.partition('.')[0]}.{type(model).__qualname__}"
+
+
+def _without(pairs: list[Pair], ignored: Any) -> list[Pair]:
+    alone = isinstance(ignored, (str, *optimizers.VARIABLES))
+    left_out: set[str] = set()
+    for item in [ignored] if alone else () if ignored is None else ignored:
+        found = {pair[0] for pair in pairs if _names(item, pair)}
+        if not found:
+            shown = item if isinstance(item, str) else getattr(item, "name", item)
+            raise ExportError(f"ignore_weights holds {shown!r}, which is in neither model.")
+        left_out |= found
+    return [pair for pair in pairs if pair[0] not in left_out]
+
+
+def _names(item: Any, pair: Pair) -> bool:
+    path, *variables = pair
+    if isinstance(item, str):
+        names = [path.replace(".", "/"), *map(optimizers.name_of, variables)]
+        return any(names_any(text, names) for text in (item, item.replace(".", "/")))
+    held = [item] if isinstance(item, optimizers.VARIABLES) else getattr(item, "variables", ())
+    return bool(set(map(optimizers.identity, held)) & set(map(optimizers.identity, variables)))

@@ -1,0 +1,183 @@
+"""Restoring, blending and averaging: three ways to take values from other checkpoints."""
+
+import glob
+import hashlib
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.sources.detect import checkpoints_in, detect
+from export_pipeline.transforms.weights.matching import Rules, holds_scope, match, refuse_unmatched
+from export_pipeline.transforms.weights.revision import Revision
+from export_pipeline.transforms.weights.values import Value, weighted_sum
+from export_pipeline.transforms.weights.wording import bulleted
+
+Record = dict[str, Any]
+"""What a step did, for the manifest."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """The model that a step changes."""
+
+    revision: Revision
+    rules: Rules
+    to_remap: Collection[str] = ()
+    """Keys that may take another shape, since a later step remaps their vocabulary."""
+    whole: Revision | None = None
+    """The object that the model was traced from. What only it has needs no place in the model."""
+
+
+def restore(target: Target, other: Revision) -> Record:
+    """Takes the other's weights, and its counters and optimizer state where both have them."""
+    values, record = _matched(_narrowed(target), other)
+    _assign(target.revision, values)
+    return record | {"inputs": [describe(other)]}
+
+
+def blend(target: Target, other: Revision, rate: float) -> Record:
+    """Sets weights to (1 - rate) * current + rate * other. Integers change only at rate 1."""
+    revision = target.revision
+    values, record = _matched(replace(target, to_remap=()), other)
+    changes = {}
+    for key, value in values.items():
+        weight, current = revision.weights[key], revision.values[key]
+        if weight.role in ("slot", "optimizer") and key not in revision.needed:
+            continue
+        if rate == 1:
+            changes[key] = value
+        elif rate and value.is_fractional and weight.is_variable and weight.role != "counter":
+            changes[key] = weighted_sum([(1 - rate, current), (rate, value)])
+    _assign(revision, changes)
+    return record | {"changed": len(changes), "inputs": [describe(other)]}
+
+
+def average(target: Target, others: Sequence[Revision]) -> Record:
+    """Means of weights and slots. Counters, integers and tables take the last one's value."""
+    revision, matched = target.revision, [_matched(_narrowed(target), other) for other in others]
+    newest, record = matched[-1]
+    changes = dict(newest)
+    for key, value in newest.items():
+        weight, terms = (
+            revision.weights[key],
+            [values[key] for values, _ in matched if key in values],
+        )
+        is_averaged = weight.role in ("weight", "slot") or key in revision.needed
+        if len(terms) > 1 and is_averaged and value.is_fractional and weight.is_variable:
+            if len(shapes := {term.shape for term in terms}) > 1:
+                listed = " and ".join(str(list(shape)) for shape in sorted(shapes))
+                raise ExportError(f"{weight.label} cannot be averaged: its shapes are {listed}.")
+            changes[key] = weighted_sum([(1.0, term) for term in terms], len(terms))
+    _assign(revision, changes)
+    return record | {"inputs": [describe(other) for other in others]}
+
+
+def mirror(whole: Revision, traced: Revision, keys: Collection[str]) -> None:
+    """Gives these weights of a traced model to the object that it was traced from."""
+    pairs = match(traced.weights, traced.needed, whole.weights, Rules()).pairs
+    refuse_unmatched([traced.weights[key] for key in keys if key not in pairs], [], "The source")
+    _assign(whole, {pairs[key]: traced.values[key] for key in keys})
+
+
+def oldest_first(locations: Sequence[str]) -> list[Path]:
+    """The checkpoints at these places: by step if they are one numbered series, else as listed."""
+    found = [path for location in locations for path in _checkpoints_at(Path(location))]
+    series = checkpoints_in(found[0].parent)
+    is_series = all(path in series and re.search("[0-9]", path.name) for path in found)
+    return sorted(found, key=series.index) if is_series else found
+
+
+def describe(revision: Revision) -> Record:
+    """The index holds a checksum of every tensor, so its hash stands for the whole."""
+    return describe_file(Path(f"{revision.checkpoint.prefix}.index")) | {"path": str(revision.path)}
+
+
+def describe_file(file: Path) -> Record:
+    with file.open("rb") as stream:
+        return {"path": str(file), "sha256": hashlib.file_digest(stream, "sha256").hexdigest()}
+
+
+def _checkpoints_at(path: Path) -> list[Path]:
+    if path.is_dir() and not any(path.glob("saved_model.pb*")):
+        versions = sorted(
+            (p for p in path.iterdir() if p.name.isdecimal()), key=lambda p: int(p.name)
+        )
+        return checkpoints_in(path) or [detect(version).path for version in versions or [path]]
+    if glob.has_magic(str(path)) and not path.exists() and not Path(f"{path}.index").exists():
+        matches = sorted(glob.glob(str(path)), key=lambda name: (len(name), name))  # noqa: PTH207
+        return list(dict.fromkeys(detect(match).path for match in matches or [str(path)]))
+    return [detect(path).path]
+
+
+def _narrowed(target: Target) -> Target:
+    """In a bare checkpoint that has the scope too, the rest is not asked for."""
+    rules, revision = target.rules, target.revision
+    if rules.into or not rules.scope or revision.model or target.whole:
+        return target
+    has_it = holds_scope(revision.weights, rules.scope)
+    return replace(target, rules=replace(rules, into=rules.scope)) if has_it else target
+
+
+def _matched(target: Target, other: Revision) -> tuple[dict[str, Value], Record]:
+    """The other's value for each key of the target that it has one for."""
+    revision, rules = target.revision, target.rules
+    matching = match(revision.weights, revision.needed, other.weights, rules)
+    unused = matching.unused
+    if unused and target.whole and not matching.missing:
+        unused = match(target.whole.weights, target.whole.needed, other.weights, rules).unused
+    refuse_unmatched(matching.missing, unused, other.path)
+    values = {key: other.values[stored] for key, stored in matching.pairs.items()}
+    misfits = [key for key, value in values.items() if not _fits(target, key, value)]
+    if refused := [
+        k for k in misfits if revision.weights[k].role == "weight" or k in revision.needed
+    ]:
+        lines = (
+            f"{revision.weights[key].label} is {_described(revision.values[key])}, and "
+            f"{other.weights[matching.pairs[key]].label} is {_described(values[key])}"
+            for key in refused
+        )
+        raise ExportError(
+            f"Shapes or types differ between the model and {other.path}:{bulleted(lines)}\n"
+            "List them under `ignore`. For another vocabulary, add a remap_vocabulary step next."
+        )
+    values = {key: value for key, value in values.items() if key not in misfits}
+    if not any(revision.weights[key].role == "weight" for key in values):
+        raise ExportError(f"Nothing is left to take from {other.path}. Check `scope` and `ignore`.")
+    taken = {matching.pairs[key] for key in values}
+    return values, {
+        "changed": len(values),
+        "ignored": [weight.label for weight in matching.ignored],
+        "slots": sum(other.weights[key].role == "slot" for key in taken),
+        "slots_left_behind": sum(
+            weight.role == "slot" and key not in taken and weight.owner in taken
+            for key, weight in other.weights.items()
+        ),
+    }
+
+
+def _fits(target: Target, key: str, value: Value) -> bool:
+    weight, current = target.revision.weights[key], target.revision.values[key]
+    any_shape = not weight.is_variable or key in target.to_remap or weight.owner in target.to_remap
+    return _kind(value) == _kind(current) and (any_shape or value.shape == current.shape)
+
+
+def _kind(value: Value) -> str:
+    return (
+        "float"
+        if value.dtype.is_floating
+        else "int"
+        if value.dtype.is_integer
+        else value.dtype.name
+    )
+
+
+def _described(value: Value) -> str:
+    return f"{value.dtype.name} {list(value.shape)}"
+
+
+def _assign(revision: Revision, values: dict[str, Value]) -> None:
+    for key, value in values.items():
+        revision.values[key] = value.cast(revision.values[key].dtype, revision.weights[key].label)

@@ -1,0 +1,165 @@
+"""Checks that the tokens that a remap kept, and unknown ones, answer as they did before."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from export_pipeline.transforms.gate.calls import Call, plan_calls
+from export_pipeline.transforms.gate.examples import example_features
+from export_pipeline.transforms.gate.loaders import LoadedModel, LoaderError
+from export_pipeline.transforms.gate.measures import is_float, widened
+from export_pipeline.transforms.gate.signatures import Arrays
+from export_pipeline.transforms.gate.subject import Subject
+from export_pipeline.transforms.weights.tokens import Change
+
+_LIMIT = 1e-4
+_MOST_TOKENS = 256
+_MOST_CALLS = 4
+# Characters for private use are in no vocabulary, however a model splits its text.
+_UNKNOWN = [chr(0xE000 + n) for n in range(4)]
+
+_Requests = list[tuple[Arrays, Arrays]]
+"""The same questions, as put to the old model and to the new."""
+
+
+class KeptTokens:
+    """`rows` gives, for each number of rows that a remapped variable had, where they went."""
+
+    def __init__(self, before: Path, change: Change, rows: dict[int, np.ndarray]) -> None:
+        self._before, self._change, self._rows = before, change, rows
+        kept = [token for token, old in zip(change.new, change.mapping, strict=True) if old >= 0]
+        self._tokens = [kept[n] for n in _spread(len(kept))]
+        self.output_shapes: dict[tuple[str, str], tuple[int, ...]] = {}
+        """By signature and output, a shape that the new model gave."""
+
+    def difference(self, after: Path, signatures: Sequence[str] | None) -> str | None:
+        """What `after` answers otherwise, if anything."""
+        with Subject.source(self._before) as old, Subject.source(after) as new:
+            names = {name: name for name in signatures or old.signatures}
+            plan = plan_calls(old.model, None, None, names, old.probes, _MOST_CALLS)
+            for name, complaint in plan.unchecked.items():
+                return f"signature {name} accepts no generated input, so it is unknown: {complaint}"
+            old.unload()  # Planning may have changed its state.
+            for name in names:
+                own = [call for call in plan.calls if call.signature == name]
+                parses = example_features(old.model, name) is not None
+                try:
+                    problem = self._try_readings(old.load("cpp"), new.load("cpp"), own, parses)
+                except LoaderError as error:
+                    problem = f"it does not load: {error}"
+                if problem:
+                    return f"signature {name}: {problem}"
+        return None
+
+    def _try_readings(
+        self, old: LoadedModel, new: LoadedModel, calls: list[Call], parses: bool
+    ) -> str | None:
+        """Which input holds the tokens or their ids is not known; one reading has to agree."""
+        problems = []
+        for requests in self._readings([call.inputs for call in calls], parses):
+            try:
+                answers = [old.run(calls[0].signature, request) for request, _ in requests]
+            except LoaderError:
+                continue
+            problems.append(self._compare(new, calls[0].signature, requests, answers))
+            if not problems[-1]:
+                return None
+        return problems[0] if problems else "it takes neither tokens nor their ids"
+
+    def _readings(self, requests: list[Arrays], parses: bool) -> Iterator[_Requests]:
+        words = itertools.cycle(_UNKNOWN[:1] + self._tokens[::-1] + _UNKNOWN[1:])
+        worded = [{n: _with_words(x, words, parses) for n, x in r.items()} for r in requests]
+        yield [(request, request) for request in worded]
+        integers = [name for name, array in requests[0].items() if array.dtype.kind in "iu"]
+        numbers = [int(token) for token in self._tokens if token.isdecimal() and len(token) < 19]
+        ids = [(numbers, numbers)] if numbers else []
+        for rows in self._rows.values():
+            new_ids = np.flatnonzero(rows >= 0)[_spread(int((rows >= 0).sum()))][::-1]
+            ids.append((rows[new_ids].tolist(), new_ids.tolist()))
+        groups = [[name] for name in integers] + [integers] * (len(integers) > 1)
+        for sides, names in itertools.product(ids, groups):
+            old, new = (
+                [
+                    r | {n: np.resize(side, r[n].shape).astype(r[n].dtype) for n in names}
+                    for r in worded
+                ]
+                for side in sides
+            )
+            yield list(zip(old, new, strict=True))
+
+    def _compare(
+        self, new: LoadedModel, signature: str, requests: _Requests, answers: list[Arrays]
+    ) -> str | None:
+        for (_, request), before in zip(requests, answers, strict=True):
+            try:
+                after = new.run(signature, request)
+            except LoaderError as error:
+                return f"it fails: {error}"
+            for name, value in before.items():
+                self.output_shapes[signature, name] = after[name].shape
+                if not any(self._agree(*pair) for pair in self._aligned(value, after[name])):
+                    return f"the output {name} differs"
+        return None
+
+    def _aligned(self, before: np.ndarray, after: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+        """The outputs as they are, and the kept columns of each axis that may be the vocabulary."""
+        if before.shape == after.shape:
+            yield before, after
+        for axis, (old_size, new_size) in enumerate(zip(before.shape, after.shape, strict=False)):
+            rows = self._rows.get(old_size)
+            if rows is not None and len(rows) == new_size:
+                kept = before.take(rows[rows >= 0], axis), after.compress(rows >= 0, axis)
+                yield kept
+                if is_float(before):
+                    # A softmax, or its logarithm, now shares out among other tokens.
+                    with np.errstate(all="ignore"):
+                        yield tuple(x / x.sum(axis, keepdims=True) for x in map(widened, kept))
+                        yield tuple(x - x.max(axis, keepdims=True) for x in map(widened, kept))
+
+    def _agree(self, before: np.ndarray, after: np.ndarray) -> bool:
+        if before.shape != after.shape:
+            return False
+        if is_float(before):
+            old, new = widened(before), widened(after)
+            scale = np.abs(old[np.isfinite(old)]).max(initial=0)
+            return bool(np.allclose(new, old, 0, _LIMIT * scale, equal_nan=True))
+        if (before == after).all():
+            return True
+        # A token that is picked may now be a new one, and cannot be one that was dropped.
+        if before.dtype == object:
+            moved = {token.encode() for token in set(self._change.old) ^ set(self._change.new)}
+            return all(
+                a == b or a in moved or b in moved
+                for a, b in zip(before.flat, after.flat, strict=True)
+            )
+        return before.dtype.kind in "iu" and any(
+            _same_ids(before, after, r) for r in self._rows.values()
+        )
+
+
+def _same_ids(before: np.ndarray, after: np.ndarray, rows: np.ndarray) -> bool:
+    if after.min() < 0 or after.max() >= len(rows):
+        return False
+    return bool(((rows[after] == before) | (rows[after] < 0) | ~np.isin(before, rows)).all())
+
+
+def _spread(count: int) -> np.ndarray:
+    return np.unique(np.linspace(0, count - 1, min(count, _MOST_TOKENS)).astype(int))
+
+
+def _with_words(values: np.ndarray, words: Iterator[str], parses: bool) -> np.ndarray:
+    if values.dtype != object:
+        return values
+    texts = [_example_with(text, words) if parses else next(words).encode() for text in values.flat]
+    return np.array(texts, object).reshape(values.shape)
+
+
+def _example_with(serialized: bytes, words: Iterator[str]) -> bytes:
+    example = tf.train.Example.FromString(serialized)
+    for _, feature in sorted(example.features.feature.items()):
+        for position in range(len(feature.bytes_list.value)):
+            feature.bytes_list.value[position] = next(words).encode()
+    return example.SerializeToString()

@@ -1,0 +1,175 @@
+"""Giving a stored model another vocabulary: rows follow their tokens, and slots their rows."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.savedmodel.model import SavedModel
+from export_pipeline.transforms.weights import resize
+from export_pipeline.transforms.weights.combine import Record, describe_file
+from export_pipeline.transforms.weights.kept_tokens import KeptTokens
+from export_pipeline.transforms.weights.matching import find
+from export_pipeline.transforms.weights.revision import Revision
+from export_pipeline.transforms.weights.slots import ACCUMULATOR, slot_axis
+from export_pipeline.transforms.weights.tables import find_copies
+from export_pipeline.transforms.weights.tokens import Change
+from export_pipeline.transforms.weights.values import moved_rows
+
+_WITH_CODE = (
+    "Name every variable that has a row for each token, and check `axis`, `offset` and `old`. If "
+    "the graph cannot take the new vocabulary, give a builder that makes the model with it, and "
+    "`restore` the old weights in the step before."
+)
+
+
+@dataclass(frozen=True)
+class Remap:
+    axes: Mapping[str, int]
+    """The vocabulary's axis, by the path or name of each variable."""
+    old: Path
+    new: Path
+    initial: Literal["mean", "zeros"] | float = "mean"
+    offset: int | None = None
+
+
+def remap(revision: Revision, step: Remap, folder: Path, check: bool) -> tuple[Revision, Record]:
+    """Returns the remapped model, which it may have written under `folder`."""
+    axes = {find(revision.weights, name).key: axis for name, axis in step.axes.items()}
+    labels = ", ".join(revision.weights[key].label for key in axes)
+    try:
+        change = Change.between(step.old, step.new)
+    except ExportError as error:
+        raise ExportError(f"Cannot remap {labels}: {error}") from error
+    model = revision.model
+    old, new = (model and find_copies(model, tokens) for tokens in (change.old, change.new))
+    # A builder may have made the model for the new vocabulary, and be holding old rows for now.
+    is_built_for_new = bool(revision.reshaped or (new and not old))
+    check = check and bool(model) and not is_built_for_new
+    if check and revision.is_changed:
+        revision = revision.write(folder / "before")
+    offset = (
+        step.offset if step.offset is not None else (copies.offset if (copies := old or new) else 0)
+    )
+    rows = dict(_move(revision, key, axis, change, offset, step) for key, axis in axes.items())
+    kept = int((change.mapping >= 0).sum())
+    record = {
+        "variables": [revision.weights[key].label for key in axes],
+        "tokens": {"kept": kept, "new": len(change.new) - kept, "dropped": len(change.old) - kept},
+        "offset": offset,
+        "assets": old.assets if old else [],
+        "kept_tokens_checked": check,
+        "inputs": [describe_file(step.old), describe_file(step.new)],
+    }
+    if is_built_for_new:
+        _require_built_shapes(revision, list(axes), step)
+    elif model:
+        checker = KeptTokens(revision.path, change, rows) if check else None
+        revision = _with_new_graph(revision, change, rows, offset, folder / "after", checker)
+    else:
+        revision = revision.write(folder / "after")
+    return revision, record
+
+
+def _move(
+    revision: Revision, key: str, axis: int, change: Change, offset: int, step: Remap
+) -> tuple[int, np.ndarray]:
+    """Moves a variable and its slots. Returns how many rows it had, and where they went."""
+    value, label = revision.values[key], revision.weights[key].label
+    if not -len(value.shape) <= axis < len(value.shape):
+        raise ExportError(f"{label} has the shape {list(value.shape)}, and so no axis {axis}.")
+    axis %= len(value.shape)
+    count, tokens = value.shape[axis], len(change.old)
+    offset = 0 if count == tokens else offset
+    # Rows beyond the tokens are out-of-vocabulary buckets, unless another axis fits exactly.
+    start = f" from row {offset} on" if offset else ""
+    if count < offset + tokens or (count > 2 * (offset + tokens) and tokens in value.shape):
+        raise ExportError(
+            f"{label} {list(value.shape)} has {count:,} rows along axis {axis}, and {step.old} has "
+            f"{tokens:,} tokens{start}. Check `axis` and `old`."
+        )
+    rows, old_tokens = change.rows(count, offset), range(offset, offset + tokens)
+    fills: dict[str | float, float | range] = {"mean": old_tokens, "zeros": 0.0}
+    fill = fills[step.initial] if isinstance(step.initial, str) else step.initial
+    revision.values[key] = moved_rows(value, rows, axis, fill)
+    for slot in (weight for weight in revision.weights.values() if weight.role == "slot"):
+        held = revision.values[slot.key]
+        if slot.owner is None and held.shape == value.shape:
+            raise ExportError(
+                f"{slot.label} may be an optimizer slot of {label}, but several variables share "
+                "one name and shape, so it cannot be told whose it is. Name the model's variables."
+            )
+        along = slot_axis(slot.slot or "", held.shape, value.shape, axis)
+        if slot.owner == key and along is not None:
+            # Adagrad divides by its accumulator, which therefore never starts at zero.
+            start = {ACCUMULATOR: old_tokens, "ExponentialMovingAverage": fill}.get(
+                slot.slot or "", 0.0
+            )
+            revision.values[slot.key] = moved_rows(held, rows, along, start)
+    return count, rows
+
+
+def _require_built_shapes(revision: Revision, keys: list[str], step: Remap) -> None:
+    for key in keys:
+        built, made = revision.checkpoint.tensors[key].shape, revision.values[key].shape
+        if made != built:
+            raise ExportError(
+                f"With {step.new}, {revision.weights[key].label} has the shape {list(made)}, and "
+                f"the model was built with {list(built)}. Build it with the new vocabulary, and "
+                "`restore` the old weights in the step before."
+            )
+    for key, weight in revision.weights.items():
+        if weight.owner in keys and key in revision.reshaped:
+            revision.reset(key)  # Nothing was restored into this slot, so it already fitted.
+
+
+def _with_new_graph(
+    revision: Revision,
+    change: Change,
+    rows: dict[int, np.ndarray],
+    offset: int,
+    folder: Path,
+    checker: KeptTokens | None,
+) -> Revision:
+    """Tries the least change to the graph first, and then every constant that holds an old size."""
+    sizes = {len(change.old), offset + len(change.old), *rows}
+    beyond_tokens = range(offset + len(change.old), max(rows))
+    problems = []
+    for all_constants in (False, True) if change.growth and checker else (False,):
+        revision.model = model = SavedModel(revision.path)
+        if change.growth:
+            resize.resize_variables(model, {k: revision.values[k].shape for k in revision.reshaped})
+            defaults = resize.table_defaults(model, beyond_tokens)
+            others = resize.constants_holding(model, sizes) if all_constants else []
+            resize.shift([node for node in others if node not in defaults], sizes, change.growth)
+            resize.shift(defaults, beyond_tokens, change.growth)
+            resize.forget_sizes(model, sizes)
+        revision.assets = find_copies(model, change.old).replace(change.new)
+        written = revision.write(folder)
+        if not checker:
+            return written
+        problems.append(checker.difference(folder, revision.signatures))
+        if not problems[-1]:
+            return _with_output_sizes(written, revision.path, checker)
+        shutil.rmtree(folder)
+    raise ExportError(
+        f"After the remap, kept tokens do not answer as they did ({problems[0]}). {_WITH_CODE}"
+    )
+
+
+def _with_output_sizes(written: Revision, before: Path, checker: KeptTokens) -> Revision:
+    """Signatures state again each size that they stated before."""
+    assert written.model
+    old, new = SavedModel(before).signatures, written.model.signatures
+    for (signature, output), shape in checker.output_shapes.items():
+        if output in old[signature].outputs:
+            was, now = (side[signature].outputs[output].tensor_shape.dim for side in (old, new))
+            for old_axis, axis, size in zip(was, now, shape, strict=False):
+                if old_axis.size >= 0:
+                    axis.size = size
+    written.model.file.write_bytes(written.model.proto.SerializeToString())
+    return written

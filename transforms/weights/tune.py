@@ -1,0 +1,130 @@
+"""Fine-tuning a SavedModel through one of its signatures, without the model's code."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.gate.calls import input_specs
+from export_pipeline.transforms.gate.examples import example_features
+from export_pipeline.transforms.gate.loaders import brief
+from export_pipeline.transforms.gate.signatures import endpoints
+from export_pipeline.transforms.live.finetune import finetune
+from export_pipeline.transforms.samples.feeds import read_batches
+from export_pipeline.transforms.savedmodel.model import SavedModel
+from export_pipeline.transforms.savedmodel.state import read_state
+from export_pipeline.transforms.weights.combine import Record, describe_file
+from export_pipeline.transforms.weights.patterns import names_any
+from export_pipeline.transforms.weights.revision import Revision
+from export_pipeline.transforms.weights.values import Value
+from export_pipeline.transforms.weights.wording import bulleted
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A file's rows as batches of (inputs, labels) for a signature. Each pass reads it again."""
+
+    model: SavedModel
+    signature: str
+    file: Path
+    label: str
+    batch_size: int
+
+    def __iter__(self) -> Iterator[tuple[dict[str, np.ndarray], np.ndarray]]:
+        inputs = endpoints(self.model.signatures[self.signature].inputs)
+        specs, features = input_specs(inputs), example_features(self.model, self.signature)
+        for batch in read_batches(self.file, specs, self.label, features, self.batch_size):
+            if batch.labels is None or batch.labels.dtype.kind not in "biuf":
+                raise ExportError(f"The labels {self.label!r} in {self.file} must be numbers.")
+            labels = batch.labels.astype(np.int64) if batch.labels.dtype == bool else batch.labels
+            # A fixed batch was filled up with its last row.
+            size = max((len(array) for array in batch.inputs.values() if array.ndim), default=0)
+            filler = np.repeat(labels[-1:], max(0, size - len(labels)) if batch.lines else 0, 0)
+            tensors = {n: tf.constant(x, inputs[n].dtype) for n, x in batch.inputs.items()}
+            yield tensors, np.concatenate([labels, filler])
+
+
+def tune(
+    revision: Revision, rows: Rows, output: str | None, train: Sequence[str], **training: Any
+) -> tuple[dict[str, Value], Record]:
+    """Returns the trained value of each variable, by key. `training` goes to `finetune`."""
+    outputs = endpoints(rows.model.signatures[rows.signature].outputs)
+    scores = [name for name, endpoint in outputs.items() if endpoint.dtype.is_floating]
+    output = choose("output", output, scores, ("logits", "probabilities", "scores"))
+    try:
+        root = tf.saved_model.load(str(revision.path), tags=rows.model.tags)
+        function = root.signatures[rows.signature]
+        variables = _chosen(revision, _variables(revision, root, function), train)
+
+        def scores_for(inputs: dict[str, tf.Tensor]) -> tf.Tensor:
+            return function(**inputs)[output]
+
+        outcome = finetune(scores_for, rows, variables=list(variables.values()), **training)
+    except ExportError:
+        raise
+    except (tf.errors.OpError, LookupError, ValueError, TypeError, AttributeError) as error:
+        raise ExportError(
+            f"Training through the signature {rows.signature} failed: {brief(error)}\n"
+            f"Check that the labels in {rows.file} fit the loss and the output {output}."
+        ) from error
+    figures = ("steps", "best_step", "stopped_early", "initial_loss", "best_loss", "figures")
+    record = {name: getattr(outcome, name) for name in figures}
+    record |= {"changed": len(variables), "output": output, "inputs": [describe_file(rows.file)]}
+    return {key: Value.of(np.asarray(v.numpy())) for key, v in variables.items()}, record
+
+
+def choose(setting: str, given: str | None, names: Sequence[str], usual: Sequence[str]) -> str:
+    """The name that was given, else the only one, else the first of the usual ones."""
+    fitting = [given] if given else names if len(names) == 1 else usual
+    if chosen := next((name for name in fitting if name in names), None):
+        return chosen
+    raise ExportError(f"Set `{setting}` to one of: {', '.join(names) or 'there is none to train'}.")
+
+
+def _variables(revision: Revision, root: Any, function: Any) -> dict[str, tf.Variable]:
+    """The variables that the signature reads, by checkpoint key."""
+    read = {id(variable.handle) for variable in function.variables}
+    if graph := revision.checkpoint.object_graph:
+        found, objects, waiting = {}, {0: root}, [0]
+        while waiting:
+            node, owner = graph.nodes[n := waiting.pop()], objects[n]
+            if isinstance(owner, tf.Variable) and node.attributes:
+                found[node.attributes[0].checkpoint_key] = owner
+            children = tf.train.TrackableView.children(owner)
+            for child in node.children:
+                if child.node_id not in objects and child.local_name in children:
+                    objects[child.node_id] = children[child.local_name]
+                    waiting.append(child.node_id)
+    else:
+        by_name = {variable.name.removesuffix(":0"): variable for variable in function.variables}
+        found = {
+            key: by_name[whole.node]
+            for key, [whole, *_] in read_state(SavedModel(revision.path)).variables.items()
+            if whole.node in by_name and not whole.part
+        }
+    return {key: variable for key, variable in found.items() if id(variable.handle) in read}
+
+
+def _chosen(
+    revision: Revision, variables: dict[str, tf.Variable], patterns: Sequence[str]
+) -> dict[str, tf.Variable]:
+    trainable = {key: v for key, v in variables.items() if v.trainable and v.dtype.is_floating}
+    if not trainable:
+        raise ExportError(
+            "The signature reads no trainable variable. Frozen graphs and TF1 reference variables "
+            "cannot be trained without their code: give a builder as the source."
+        )
+    chosen = {}
+    for pattern in patterns:
+        found = {
+            k: v for k, v in trainable.items() if names_any(pattern, revision.weights[k].spellings)
+        }
+        if not found:
+            labels = bulleted(revision.weights[key].label for key in trainable)
+            raise ExportError(f"`train` has {pattern!r}, which is none of these:{labels}")
+        chosen |= found
+    return chosen or trainable
