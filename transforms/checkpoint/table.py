@@ -9,6 +9,7 @@ _MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _FOOTER_BYTES = 48
 _TRAILER_BYTES = 5
 _BLOCK_BYTES = 256 * 1024
+_MAX_SNAPPY_RATIO = 32
 # Keys share prefixes, so a small block can spell very long ones.
 _MAX_KEY_BYTES = 64 * 1024
 
@@ -75,7 +76,7 @@ def _read_block(data: bytes, where: range) -> Iterator[tuple[bytes, bytes]]:
     if Checksum(block + bytes([compression])).masked != expected:
         raise CorruptionError("a block fails its checksum")
     if compression:
-        raise CorruptionError("it is compressed with Snappy, as only very early checkpoints are")
+        block = _unsnappy(block)
     (restarts,) = struct.unpack("<I", block[-4:])
     position, end, key = 0, len(block) - 4 * (restarts + 1), b""
     if end < 0:
@@ -89,6 +90,19 @@ def _read_block(data: bytes, where: range) -> Iterator[tuple[bytes, bytes]]:
         key = key[:shared] + block[position : position + fresh]
         position += fresh + size
         yield key, block[position - size : position]
+
+
+def _unsnappy(block: bytes) -> bytes:
+    """Only early checkpoints are compressed, so only they pay for the import."""
+    import pyarrow
+
+    size, _ = read_varint(block, 0)
+    if not 4 <= size <= _MAX_SNAPPY_RATIO * len(block):
+        raise CorruptionError("a compressed block gives an impossible size")
+    try:
+        return pyarrow.decompress(block, size, "snappy", asbytes=True)
+    except OSError as error:
+        raise CorruptionError("a compressed block is unreadable") from error
 
 
 def _cut(entries: Iterable[tuple[bytes, bytes]]) -> Iterator[list[tuple[bytes, bytes]]]:

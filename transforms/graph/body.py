@@ -139,6 +139,22 @@ class Body:
         after = [beside.node] if beside and not self.function else []
         return self.add("Const", name, after=after, value=value, dtype=tf.as_dtype(value.dtype))
 
+    def add_argument(self, name: str, dtype: tf.DType) -> Ref:
+        """Gives the function one more argument, the last. Its callers are left alone."""
+        assert self.function
+        name = self.fresh_name(name)
+        self.function.signature.input_arg.add(name=name, type=dtype.as_datatype_enum)
+        if "_input_shapes" in self.function.attr:
+            self.function.attr["_input_shapes"].list.shape.add(unknown_rank=True)
+        return Ref(name)
+
+    def add_return(self, ref: Ref) -> None:
+        assert self.function
+        results, dtype = self.function.signature.output_arg, self.dtype(ref)
+        assert dtype is not None
+        results.add(name=f"added_result_{len(results)}", type=dtype.as_datatype_enum)
+        self.set_return(len(results) - 1, ref)
+
     def add_cast(self, name: str, source: Ref, old: tf.DType, new: tf.DType) -> Ref:
         return self.add("Cast", name, [source], SrcT=old, DstT=new)
 

@@ -63,21 +63,20 @@ class Flows:
         self._program, self._within = program, within
         self._callers = program.callers(within)
 
-    def follow(self, body: Body, ref: Ref) -> Flow:
-        flow, pending = Flow(), [Place(body, ref)]
+    def follow(self, body: Body, *refs: Ref) -> Flow:
+        """The flow of one tensor, or of several taken as one."""
+        starts = [Place(body, ref) for ref in refs]
+        flow, pending = Flow(), list(starts)
         while pending:
             if (place := pending.pop()) not in flow.places:
                 flow.places[place] = None
                 pending += self._next(place, flow)
-        flow.exclusive = all(
-            source in flow.places
-            for place in list(flow.places)[1:]
-            for source in self.sources(place)
-        )
+        passed_on = [place for place in flow.places if place not in starts]
+        flow.exclusive = all(s in flow.places for place in passed_on for s in self.sources(place))
         return flow
 
-    def of_variable(self, name: str) -> Flow:
-        return self.follow(self._program.top, Ref(name))
+    def of_variable(self, *names: str) -> Flow:
+        return self.follow(self._program.top, *map(Ref, names))
 
     def sources(self, place: Place) -> list[Place]:
         """One step backwards: the tensors that this one is passed on from, if any."""

@@ -89,6 +89,10 @@ def attr_value(value: Any) -> AttrValue:
     raise TypeError(f"no attribute holds {value!r}")
 
 
+def function_value(name: str) -> AttrValue:
+    return AttrValue(func={"name": name})
+
+
 def shape_of(proto: Any) -> tuple[int, ...] | None:
     """A TensorShapeProto as a tuple, or None unless it is fully known."""
     sizes = tuple(dim.size for dim in proto.dim)

@@ -1,0 +1,72 @@
+"""Carrying out a plan. Nothing is decided here."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from export_pipeline.transforms.checkpoint import writer
+from export_pipeline.transforms.checkpoint.names import ENCODINGS_KEY, OBJECT_GRAPH_KEY
+from export_pipeline.transforms.checkpoint.reader import encodings_record
+from export_pipeline.transforms.graph.retype import reconcile
+from export_pipeline.transforms.precision.mixed import apply_ops
+from export_pipeline.transforms.precision.plan import Plan, TensorPlan
+from export_pipeline.transforms.precision.restoring import add_restores
+from export_pipeline.transforms.precision.survey import for_each
+from export_pipeline.transforms.precision.tables import narrow_variables
+from export_pipeline.transforms.precision.wideners import add_wideners
+from export_pipeline.transforms.savedmodel.draft import Draft
+from export_pipeline.transforms.savedmodel.model import CHECKPOINT
+from export_pipeline.transforms.savedmodel.tidy import tidy
+from export_pipeline.transforms.savedmodel.writing import write_model
+
+
+def apply_plan(draft: Draft, plan: Plan, target: Path) -> None:
+    """Writes the ported SavedModel to `target`. The draft is used up."""
+    touched = narrow_variables(draft, plan)
+    if plan.ops and plan.precision:
+        touched |= apply_ops(draft, plan.ops, tf.as_dtype(plan.precision.removeprefix("mixed_")))
+    for body in touched:
+        reconcile(body)
+    other_keys = set().union(*draft.custom.values())
+    if objects := draft.objects:
+        callable_too = draft.untouched_functions() & draft.model.reach().functions
+        objects.prune(other_keys | draft.weights.keys(), callable_too)
+        other_keys |= objects.keys() - draft.weights.keys()
+        add_wideners(draft, objects, plan)
+    tidy(draft, add_restores(draft, plan))
+    if source := draft.model.checkpoint:
+        # Damage in a tensor that is left behind is still a sign of a bad copy.
+        for_each("checking", plan.dropped, source.check)
+    if streams := list(_streams(draft, plan, other_keys)):
+        writer.write_checkpoint(target / CHECKPOINT, streams, "porting")
+    write_model(draft.model, target)
+
+
+def _streams(draft: Draft, plan: Plan, other_keys: set[str]) -> Iterator[writer.Stream]:
+    for tensor in plan.tensors:
+        yield from _weight_streams(draft, tensor)
+    if source := draft.model.checkpoint:
+        yield from (writer.copy_of(source, key) for key in sorted(other_keys))
+    if encodings := {tensor.key: tensor.encoding for tensor in plan.tensors if tensor.encoding}:
+        yield writer.from_array(ENCODINGS_KEY, encodings_record(encodings))
+    if draft.objects:
+        graph = draft.objects.checkpoint_graph().SerializeToString(deterministic=True)
+        yield writer.from_array(OBJECT_GRAPH_KEY, graph)
+
+
+def _weight_streams(draft: Draft, tensor: TensorPlan) -> Iterator[writer.Stream]:
+    weight, source, encoding = draft.weights[tensor.key], draft.model.checkpoint, tensor.encoding
+    as_stored = encoding == weight.encoding and tensor.storage == weight.tensor.stored_dtype.name
+
+    def wide() -> Iterator[np.ndarray]:
+        return (chunk.astype(np.float32, copy=False) for chunk in draft.chunks(tensor.key))
+
+    if source and as_stored and weight.value is None:
+        yield from (writer.copy_of(source, key) for key in tensor.stored())
+    elif encoding:
+        outputs = tuple(writer.Output(key, *layout) for key, layout in tensor.stored().items())
+        yield writer.Stream(outputs, lambda: encoding.encode(wide()))
+    else:
+        yield writer.from_chunks(tensor.key, tf.float32, tensor.shape, wide)

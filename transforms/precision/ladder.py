@@ -1,0 +1,74 @@
+"""The search behind `auto`, apart from any model: the fewest upgrades with which a trial passes."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+ROUNDS = 3
+
+
+class Option(NamedTuple):
+    """One way to store a tensor."""
+
+    storage: str
+    bytes: int
+    error: float
+
+
+class Upgrade(NamedTuple):
+    key: str
+    option: Option
+
+
+Passes = Callable[[Sequence[Upgrade]], bool]
+
+
+def rank_upgrades(options: Mapping[str, Sequence[Option]]) -> list[Upgrade]:
+    """Orders upgrades by the squared error that each removes for each byte that it adds.
+
+    Each tensor's options run from the smallest, which it starts from, to the largest.
+    """
+    ranked = []
+    for key, rungs in options.items():
+        worth = float("inf")
+        for old, new in itertools.pairwise(rungs):
+            worth = min(worth, (old.error**2 - new.error**2) / (new.bytes - old.bytes))
+            ranked.append((worth, Upgrade(key, new)))
+    return [upgrade for _, upgrade in sorted(ranked, key=lambda pair: -pair[0])]
+
+
+def best_of(upgrades: Iterable[Upgrade]) -> dict[str, Option]:
+    return {key: option for key, option in sorted(upgrades, key=lambda u: u.option.bytes)}
+
+
+def fewest_upgrades(ladder: Sequence[Upgrade], passes: Passes) -> list[Upgrade]:
+    """Bisects for the shortest start of the ladder that passes; the whole is taken to pass.
+
+    The ranking is only a guess. The last upgrade of that start is known to matter, so it is kept,
+    and if half of the others can then go, they are searched in the same way.
+    """
+    needed: list[Upgrade] = []
+
+    def enough(count: int) -> bool:
+        return passes([*ladder[:count], *needed])
+
+    limit = len(ladder)
+    for _ in range(ROUNDS):
+        if not limit or enough(0):
+            return needed
+        count = bisect.bisect_left(range(limit), True, lo=1, key=enough)
+        needed.append(ladder[count - 1])
+        limit = (count - 1) // 2
+        if count == 1 or not enough(limit):
+            return [*ladder[: count - 1], *needed]
+    return [*ladder[:limit], *needed]
+
+
+def climb(ladder: Sequence[Upgrade], taken: Sequence[Upgrade], passes: Passes) -> list[Upgrade]:
+    """Adds upgrades to `taken`, in strides that double, until a trial passes or none is left."""
+    rest = [upgrade for upgrade in ladder if upgrade not in taken]
+    count, stride = 0, max(1, len(ladder) // 32)
+    while count < len(rest) and not passes([*taken, *rest[:count]]):
+        count, stride = count + stride, stride * 2
+    return [*taken, *rest[:count]]

@@ -1,0 +1,230 @@
+"""Deciding what a port does. Nothing is changed or written here."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+
+import ml_dtypes
+import tensorflow as tf
+
+from export_pipeline.transforms.checkpoint.encoding import Encoding, Half, Int8, stored_bytes
+from export_pipeline.transforms.checkpoint.names import object_path
+from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.graph.alternatives import swappable_functions
+from export_pipeline.transforms.graph.body import Ref
+from export_pipeline.transforms.graph.flow import Place
+from export_pipeline.transforms.precision import survey
+from export_pipeline.transforms.precision.mixed import TAME, Painter
+from export_pipeline.transforms.precision.patterns import Keep
+from export_pipeline.transforms.precision.plan import Plan, TensorPlan
+from export_pipeline.transforms.precision.usage import Usage, gathers_rows
+from export_pipeline.transforms.savedmodel.draft import Draft
+
+BLOCK = 64
+# The encoder holds whole blocks: past this many values, they run along the last axis instead.
+_MAX_BLOCK_SPAN = 2**21
+_STORAGE = {name: name for name in ("float32", "float16", "bfloat16", "int8")} | {
+    "mixed_float16": "float16",
+    "mixed_bfloat16": "bfloat16",
+}
+
+Choice = tuple[str, str]
+"""A storage type, and why it was chosen."""
+
+
+class Planner:
+    """Plans ports of one draft, reading its weights at most once."""
+
+    def __init__(self, draft: Draft, source_precision: str, keep: Iterable[str] = ()) -> None:
+        self.draft, self.source_precision, self._keep = draft, source_precision, Keep(keep)
+        self._flows = draft.flows()
+
+    def plan(self, precision: str | None, choices: Mapping[str, Choice] | None = None) -> Plan:
+        """`choices` gives each of `candidates` its storage, for `auto`."""
+        dropped = self._dropped()
+        if precision is None:
+            tensors = [self._as_it_is(key, "as the source has it") for key in self.draft.weights]
+            return Plan(None, self.source_precision, tensors, dropped)
+        if choices is None:
+            if precision not in _STORAGE:
+                known = ", ".join(_STORAGE)
+                raise ExportError(f"{precision!r} is not a precision. Choose from {known}, auto.")
+            choices = dict.fromkeys(self.draft.weights, (_STORAGE[precision], f"{precision} asked"))
+        plans = {key: self._tensor(key, choices.get(key)) for key in self.draft.weights}
+        painter = None
+        if precision.startswith("mixed_"):
+            painter = Painter(self.draft, tf.as_dtype(_STORAGE[precision]), self._keep)
+        for group in self._groups([key for key, plan in plans.items() if plan.encoding]):
+            plans |= self._narrow_in_memory([plans[key] for key in group], painter)
+        tensors = list(plans.values())
+        ops = painter.paint(tensors, self._usages, self._biases()) if painter else []
+        warnings = list(self._warnings(precision, tensors))
+        return Plan(precision, self.source_precision, tensors, dropped, ops, warnings)
+
+    @functools.cached_property
+    def candidates(self) -> list[str]:
+        """The weights that may be stored narrow."""
+        return [key for key in self.draft.weights if not self._held_back(key)]
+
+    def encoding(self, key: str, storage: str) -> Encoding | str:
+        """How a candidate is stored in this type, or why it cannot be."""
+        shape, peak = self.draft.weights[key].tensor.shape, self._peaks[key]
+        if not math.isfinite(peak):
+            return "holds NaN or infinity"
+        # Where 127 times the scale might round up to infinity, int8 ends as bfloat16 does.
+        limits = ml_dtypes.finfo("bfloat16" if storage == "int8" else storage)
+        if peak > float(limits.max):
+            return f"its largest value, {peak:.3g}, is beyond {storage}"
+        if 0 < peak < float(limits.smallest_normal):
+            return f"its largest value, {peak:.3g}, is too small for {storage}"
+        if storage == "int8":
+            return _int8(shape, self._usages[key].summed_axes())
+        return Half("float16" if storage == "float16" else "bfloat16", shape)
+
+    @functools.cached_property
+    def _usages(self) -> dict[str, Usage]:
+        return {
+            key: Usage(
+                self.draft.program, self._flows.of_variable(*self._nodes(key)), w.tensor.shape
+            )
+            for key, w in self.draft.weights.items()
+        }
+
+    @functools.cached_property
+    def _peaks(self) -> dict[str, float]:
+        sizes = {
+            key: weight.tensor.stored_bytes
+            for key, weight in self.draft.weights.items()
+            if self.draft.dtype_in_memory(key) == tf.float32
+        }
+        return survey.for_each("reading", sizes, lambda key: survey.peak(self.draft.chunks(key)))
+
+    def _tensor(self, key: str, choice: Choice | None) -> TensorPlan:
+        wide = replace(self._as_it_is(key, self._held_back(key) or ""), encoding=None)
+        if wide.reason or not choice:
+            return wide
+        storage, reason = choice
+        if storage == "float32":
+            return replace(wide, reason=reason)
+        encoding = self.encoding(key, storage)
+        if isinstance(encoding, str):
+            return replace(wide, reason=encoding)
+        if isinstance(encoding, Int8) and stored_bytes(encoding) >= wide.bytes / 2:
+            return self._tensor(key, ("float16", "int8 with its scales would be no smaller"))
+        return replace(wide, encoding=encoding, reason=reason)
+
+    def _as_it_is(self, key: str, reason: str) -> TensorPlan:
+        weight, memory = self.draft.weights[key], self.draft.dtype_in_memory(key).name
+        tensor = weight.tensor
+        return TensorPlan(key, tensor.shape, tensor.stored_bytes, memory, weight.encoding, reason)
+
+    def _held_back(self, key: str) -> str | None:
+        if (dtype := self.draft.dtype_in_memory(key)) != tf.float32:
+            return f"{dtype.name} is left alone"
+        if pattern := self._kept_by(key):
+            return f"keep_float32 has {pattern!r}"
+        if self.draft.objects and key not in self._variable_names:
+            return "its owner restores it in a way of its own"
+        return self._usages[key].needs_float32()
+
+    def _kept_by(self, key: str) -> str | None:
+        names = [object_path(key), *self._nodes(key), self._variable_names.get(key, "")]
+        for use in self._usages[key].value_uses:
+            names += [use.node.name, use.node.op]
+        return self._keep.match(*names)
+
+    def _biases(self) -> set[str]:
+        return {
+            key
+            for key, peak in self._peaks.items()
+            if len(self._usages[key].shape) == 1 and peak <= TAME[1] and not self._kept_by(key)
+        }
+
+    @functools.cached_property
+    def _variable_names(self) -> dict[str, str]:
+        objects = self.draft.objects
+        variables = objects.variables().items() if objects else ()
+        return {key: objects.nodes[i].variable.name for key, i in variables if objects}
+
+    def _nodes(self, key: str) -> list[str]:
+        return [variable.node for variable in self.draft.weights[key].variables]
+
+    def _groups(self, keys: list[str]) -> Iterator[list[str]]:
+        """Weights that pass through one argument of one function must share a type in memory."""
+        groups: list[tuple[list[str], set[Place]]] = []
+        for key in keys:
+            members, places = [key], set(self._usages[key].flow.places)
+            for other in [group for group in groups if not places.isdisjoint(group[1])]:
+                groups.remove(other)
+                members, places = other[0] + members, other[1] | places
+            groups.append((members, places))
+        return (members for members, _ in groups)
+
+    def _narrow_in_memory(
+        self, group: list[TensorPlan], painter: Painter | None
+    ) -> dict[str, TensorPlan]:
+        """The new plans of these weights, if they can stay narrow at no cost to a request."""
+        usages = [self._usages[plan.key] for plan in group]
+        if all(usage.only_gathered for usage in usages):
+            why = "only gathered from, so it stays narrow in memory"
+        elif painter and all(
+            gathers_rows(use) or painter.takes_narrow(use) for u in usages for use in u.value_uses
+        ):
+            why = "multiplied narrow"
+        else:
+            return {}
+        if len({plan.storage for plan in group}) > 1 or not self._can_retype(group):
+            return {}
+        if isinstance(encoding := group[0].encoding, Int8):
+            if len(group) > 1 or not self._can_pack(group[0].key, encoding):
+                return {}
+            group = [replace(group[0], encoding=replace(encoding, packed=True))]
+        return {p.key: replace(p, memory=p.storage, reason=f"{p.reason}; {why}") for p in group}
+
+    def _can_retype(self, group: list[TensorPlan]) -> bool:
+        variables = [v for plan in group for v in self.draft.weights[plan.key].variables]
+        flow = self._flows.of_variable(*(variable.node for variable in variables))
+        touched = [*flow.places, *(Place(use.body, Ref(use.node.name)) for use in flow.uses)]
+        endpoints, swappable = self._pinned
+        return (
+            flow.exclusive
+            and not (self.draft.objects and any(variable.part for variable in variables))
+            and not any(body.name in swappable for body, _ in touched)
+            and not any(body is self.draft.top and ref in endpoints for body, ref in touched)
+        )
+
+    @functools.cached_property
+    def _pinned(self) -> tuple[set[Ref], frozenset[str]]:
+        return self.draft.endpoints(), swappable_functions(self.draft.program)
+
+    def _can_pack(self, key: str, encoding: Int8) -> bool:
+        """Packing changes each variable's shape, so each needs whole rows and a flow of its own."""
+        rank = len(encoding.shape)
+        return encoding.axes == (1, rank) and all(
+            self._flows.of_variable(variable.node).exclusive
+            and (not variable.part or tuple(map(len, variable.part[1:])) == encoding.shape[1:])
+            for variable in self.draft.weights[key].variables
+        )
+
+    def _dropped(self) -> dict[str, int]:
+        checkpoint = self.draft.model.checkpoint
+        needed = set(self.draft.weights).union(*self.draft.custom.values())
+        tensors = checkpoint.tensors.items() if checkpoint else ()
+        return {key: tensor.stored_bytes for key, tensor in tensors if key not in needed}
+
+    def _warnings(self, precision: str, tensors: list[TensorPlan]) -> Iterator[str]:
+        if precision == "float32":
+            return
+        for pattern in self._keep.unused():
+            yield f"keep_float32 has {pattern!r}, which matches no weight or op."
+        for tensor in tensors:
+            if not math.isfinite(self._peaks.get(tensor.key, 0)):
+                yield f"{object_path(tensor.key)} holds NaN or infinity, and was left as it is."
+
+
+def _int8(shape: tuple[int, ...], axes: tuple[int, int]) -> Int8:
+    if min(BLOCK, math.prod(shape[slice(*axes)])) * math.prod(shape[axes[1] :]) > _MAX_BLOCK_SPAN:
+        axes = len(shape) - 1, len(shape)
+    length = math.prod(shape[slice(*axes)])
+    return Int8(shape, axes, block=math.ceil(length / math.ceil(length / BLOCK)))

@@ -1,0 +1,41 @@
+"""The restore op that the C++ and TF1 loaders run: read each weight, widen it, assign it."""
+
+import tensorflow as tf
+
+from export_pipeline.transforms.checkpoint.index import Box
+from export_pipeline.transforms.graph.body import Ref
+from export_pipeline.transforms.precision.decoding import Nodes, decode
+from export_pipeline.transforms.precision.plan import Plan, TensorPlan
+from export_pipeline.transforms.savedmodel.draft import Draft
+
+
+def add_restores(draft: Draft, plan: Plan) -> dict[str, str]:
+    """Returns, for each variable node, the node that restores it."""
+    reads = {name: dtype for t in plan.tensors for name, (dtype, _) in t.stored().items()}
+    if not reads:
+        return {}
+    outputs = dict(zip(reads, draft.restore_tensors("restore/read", reads), strict=True))
+    restores = {}
+    for number, tensor in enumerate(plan.tensors):
+        nodes = Nodes(draft.top, f"restore/{number}")
+        stored = [outputs[name] for name in tensor.stored()]
+        whole = decode(nodes, tensor.encoding, stored) if tensor.widened else stored[0]
+        for variable in draft.weights[tensor.key].variables:
+            value = _part(nodes, tensor, whole, variable.part) if variable.part else whole
+            target, dtype = Ref(variable.node), tf.as_dtype(tensor.memory)
+            if draft.top.nodes[variable.node].op == "VarHandleOp":
+                restores[variable.node] = nodes.op(
+                    "AssignVariableOp", target, value, dtype=dtype
+                ).node
+            else:
+                assign = nodes.op("Assign", target, value, T=dtype, validate_shape=False)
+                restores[variable.node] = assign.node
+    return restores
+
+
+def _part(nodes: Nodes, tensor: TensorPlan, whole: Ref, box: Box) -> Ref:
+    if tensor.packed:
+        begin, size = [box[0].start, 0], [len(box[0]), -1]
+    else:
+        begin, size = [axis.start for axis in box], [len(axis) for axis in box]
+    return nodes.slice(whole, begin, size, tf.as_dtype(tensor.memory))

@@ -1,0 +1,61 @@
+"""What the values of weights allow, and what rounding costs them."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import tee
+from typing import TypeVar
+
+import numpy as np
+
+from export_pipeline.transforms.checkpoint.encoding import Encoding, Tap
+from export_pipeline.transforms.checkpoint.writer import THREADS
+from export_pipeline.transforms.progress import Progress
+
+T = TypeVar("T")
+
+
+def for_each(label: str, sizes: Mapping[str, int], measure: Callable[[str], T]) -> dict[str, T]:
+    """Measures each key, a few at a time, and shows progress by size."""
+    progress = Progress(label, sum(sizes.values()))
+
+    def one(key: str) -> T:
+        result = measure(key)
+        progress.advance(sizes[key])
+        return result
+
+    keys = sorted(sizes, key=lambda key: -sizes[key])
+    with ThreadPoolExecutor(THREADS) as pool:
+        return dict(zip(keys, pool.map(one, keys), strict=True))
+
+
+def peak(chunks: Iterable[np.ndarray]) -> float:
+    """The largest magnitude, or NaN if there is one among the values."""
+    largest = np.float32(0)
+    for chunk in chunks:
+        values = chunk.astype(np.float32, copy=False)
+        largest = np.max([largest, values.max(initial=0), -values.min(initial=0)])
+    return float(largest)
+
+
+def rounded(encoding: Encoding, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """The values as they are after being stored and loaded."""
+    copies = tee(encoding.encode(chunks), len(encoding.stored("")))
+    return encoding.decode(*(_column(copy, n) for n, copy in enumerate(copies)))
+
+
+def relative_error(exact: Iterable[np.ndarray], approximate: Iterable[np.ndarray]) -> float:
+    """The root mean square of the difference, over that of `exact`. Non-finite values aside."""
+    other, noise, signal = Tap(approximate), 0.0, 0.0
+    for chunk in exact:
+        wanted = chunk.astype(np.float64)
+        got, finite = other.take(chunk.size).astype(np.float64), np.isfinite(wanted)
+        if not finite.all():
+            wanted, got = wanted[finite], got[finite]
+        noise += float(np.square(got - wanted).sum())
+        signal += float(np.square(wanted).sum())
+    return math.sqrt(noise / signal) if signal else float(noise > 0)
+
+
+def _column(steps: Iterable[tuple[np.ndarray, ...]], position: int) -> Iterator[np.ndarray]:
+    return (step[position] for step in steps)

@@ -1,0 +1,108 @@
+"""What serving does with a weight, which decides how it may be stored."""
+
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from export_pipeline.transforms.graph import ops
+from export_pipeline.transforms.graph.body import Ref
+from export_pipeline.transforms.graph.flow import GATHERS, SHAPES, Flow, Use, may_write
+from export_pipeline.transforms.graph.program import Program
+
+HALVES = (tf.float16, tf.bfloat16)
+SMALL_VECTOR = 4096
+
+_MATMULS = {"MatMul": ("transpose_a", "transpose_b")} | dict.fromkeys(
+    ("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"), ("adj_x", "adj_y")
+)
+_TRANSPOSED_CONVOLUTIONS = ("Conv2DBackpropInput", "Conv3DBackpropInputV2")
+PRODUCTS = frozenset(
+    {*_MATMULS, *_TRANSPOSED_CONVOLUTIONS, "Einsum", "Conv2D", "Conv3D", "DepthwiseConv2dNative"}
+)
+"""The ops that sum products: where the time goes, and where narrow inputs pay."""
+
+_ROOTS = ("Sqrt", "Rsqrt")
+_BOOKKEEPING = {*SHAPES, "VarIsInitializedOp", "IsVariableInitialized", "DisableCopyOnRead"}
+
+
+@dataclass(frozen=True)
+class Usage:
+    program: Program
+    flow: Flow
+    shape: tuple[int, ...]
+
+    @property
+    def value_uses(self) -> list[Use]:
+        """The uses that depend on its values, not just on its shape or existence."""
+        return [use for use in self.flow.uses if use.node.op not in _BOOKKEEPING]
+
+    @property
+    def only_gathered(self) -> bool:
+        return bool(self.value_uses) and all(map(gathers_rows, self.value_uses))
+
+    def needs_float32(self) -> str | None:
+        """Why no precision should narrow it, whatever its values."""
+        for use in self.flow.uses:
+            if may_write(self.program, use):
+                return f"serving can write to it ({use.node.op})"
+        if any(map(_normalises, self.flow.uses)):
+            return "a normalisation statistic"
+        sizes = [size for size in self.shape if size != 1]
+        multiplied = any(use.node.op in PRODUCTS or gathers_rows(use) for use in self.flow.uses)
+        if 0 in sizes:
+            return "empty"
+        is_vector = len(self.shape) < 2 or (len(sizes) < 2 and not multiplied)
+        return "a small vector" if is_vector and sum(sizes) <= SMALL_VECTOR else None
+
+    def summed_axes(self) -> tuple[int, int]:
+        """The run of axes that ends up in one output value, where one scale suits best."""
+        rank = len(self.shape)
+        if rank < 2:
+            return 0, rank
+        found = (_summed_axes(use, rank) for use in self.flow.uses)
+        return next(filter(None, found), (0, rank - 1))
+
+
+def gathers_rows(use: Use) -> bool:
+    body, node, position = use
+    if node.op not in GATHERS or position != 0 or ops.attr(node, "batch_dims").i:
+        return False
+    return node.op != "GatherV2" or body.constant(body.inputs(node)[2]) == 0
+
+
+def _normalises(use: Use) -> bool:
+    """Whether it is a mean that is subtracted, a divisor, or a variance on its way to a root."""
+    body, node, position = use
+    if node.op.startswith("FusedBatchNorm") or node.op in ("Sub", "RealDiv"):
+        return position > 0
+    if node.op in ("Add", "AddV2", "Maximum"):
+        return any(reader.op in _ROOTS for reader, _ in body.readers(Ref(node.name)))
+    return node.op in _ROOTS
+
+
+def _summed_axes(use: Use, rank: int) -> tuple[int, int] | None:
+    _, node, position = use
+    if gathers_rows(use):
+        return 1, rank
+    if node.op in _MATMULS:
+        is_last = ops.attr(node, _MATMULS[node.op][position]).b == (position == 1)
+        return (rank - 1, rank) if is_last else (rank - 2, rank - 1)
+    if node.op == "Einsum":
+        return _einsum_axes(ops.attr(node, "equation").s.decode(), position, rank)
+    if node.op == "DepthwiseConv2dNative":
+        return 0, 2
+    if node.op in _TRANSPOSED_CONVOLUTIONS:
+        return rank - 1, rank
+    return (0, rank - 1) if node.op in PRODUCTS else None
+
+
+def _einsum_axes(equation: str, position: int, rank: int) -> tuple[int, int] | None:
+    """The first run of the operand's axes that the output lacks."""
+    operands, _, output = equation.partition("->")
+    letters = operands.split(",")[position]
+    letters = letters.replace("...", "." * (rank - len(letters) + 3))
+    summed = [letter != "." and letter not in output for letter in letters]
+    if True not in summed:
+        return None
+    first = summed.index(True)
+    return first, [*summed, False].index(False, first)

@@ -1,0 +1,151 @@
+"""Widening at load, for Python's TF2 loader, which never runs the restore op.
+
+That loader restores object by object and never casts. So each narrow weight belongs, in the
+checkpoint, to a helper object whose restore function widens it and assigns it to the variable.
+The helper's save function gives empty tensors, which its restore function ignores: a model that
+is loaded and saved again stores its variables as ordinary float32.
+
+The helper has to be a resource. Save functions on the variable itself load well, but a second
+save of that model is silently unloadable; a plain user object cannot be saved again at all.
+"""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from export_pipeline.transforms import tf_private
+from export_pipeline.transforms.checkpoint.names import ATTRIBUTES
+from export_pipeline.transforms.graph import ops
+from export_pipeline.transforms.graph.body import Body, Ref
+from export_pipeline.transforms.precision.decoding import Nodes, decode
+from export_pipeline.transforms.precision.plan import Plan, TensorPlan
+from export_pipeline.transforms.savedmodel.draft import Draft
+from export_pipeline.transforms.savedmodel.objects import Objects, Stored
+from export_pipeline.transforms.savedmodel.state import WIDENER
+
+_ArgSpec = collections.namedtuple(
+    "FullArgSpec", "args varargs varkw defaults kwonlyargs kwonlydefaults annotations"
+)
+
+
+def add_wideners(draft: Draft, objects: Objects, plan: Plan) -> None:
+    variables = objects.variables()
+    tensors = [tensor for tensor in plan.tensors if tensor.widened and tensor.key in variables]
+    if not tensors:
+        return
+    create = _create_function(draft, objects)
+    saves: dict[str, int] = {}
+    for number, tensor in enumerate(tensors):
+        keys = {key.partition(ATTRIBUTES)[2]: key for key in tensor.stored()}
+        specs = {name: tf.TensorSpec(None, tensor.stored()[key][0]) for name, key in keys.items()}
+        if tensor.storage not in saves:
+            saves[tensor.storage] = _save_function(draft, objects, specs)
+        restore = _restore_function(draft, objects, tensor, specs, variables[tensor.key])
+        functions = {"save_function": saves[tensor.storage], "restore_function": restore}
+        widener = objects.add(
+            0,
+            f"{WIDENER}_{number}",
+            resource={},
+            children=[{"local_name": "_create_resource", "node_id": create}],
+            saveable_objects={".TENSORS": functions},
+        )
+        full_name = objects.stored[variables[tensor.key]].attributes[0].full_name
+        # The loader still wants to find the variable in the checkpoint, with nothing to restore.
+        objects.stored[variables[tensor.key]] = Stored()
+        objects.nodes[variables[tensor.key]].ClearField("saveable_objects")
+        objects.stored[widener] = Stored(
+            attributes=[
+                {"name": name, "checkpoint_key": key, "full_name": full_name}
+                for name, key in keys.items()
+            ]
+        )
+
+
+def _create_function(draft: Draft, objects: Objects) -> int:
+    body = draft.program.add_function("__inference_widener")
+    _returns(body, [body.add_constant("nothing", np.array(0, np.int32))])
+    return _expose(objects, body, None, tf.TensorSpec([], tf.int32))
+
+
+def _save_function(draft: Draft, objects: Objects, specs: Mapping[str, tf.TensorSpec]) -> int:
+    body = draft.program.add_function("__inference_widener_save")
+    empties = [np.empty(0, spec.dtype.as_numpy_dtype) for spec in specs.values()]
+    _returns(body, [body.add_constant("empty", empty) for empty in empties])
+    return _expose(objects, body, None, dict(specs))
+
+
+def _restore_function(
+    draft: Draft,
+    objects: Objects,
+    tensor: TensorPlan,
+    specs: Mapping[str, tf.TensorSpec],
+    variable: int,
+) -> int:
+    assert tensor.encoding
+    types = [*(spec.dtype for spec in specs.values()), tf.resource]
+    widen, (*stored, handle) = _function(draft, "__inference_widen", types)
+    value = decode(Nodes(widen, "widen"), tensor.encoding, stored)
+    assign = widen.add("AssignVariableOp", "assign", [handle, value], dtype=tf.float32)
+    _returns(widen, [widen.add_constant("done", np.array(True))], assign)
+
+    body, inputs = _function(draft, "__inference_widener_restore", types)
+    size = body.add("Size", "size", inputs[:1], T=types[0], out_type=tf.int64)
+    branch = body.add(
+        "If",
+        "widen_unless_empty",
+        [body.add_cast("is_filled", size, tf.int64, tf.bool), *inputs],
+        Tcond=tf.bool,
+        Tin=types,
+        Tout=[tf.bool],
+        then_branch=ops.function_value(widen.name),
+        else_branch=ops.function_value(_skip_function(draft, tensor.storage, types)),
+    )
+    _returns(body, [], branch)
+    return _expose(objects, body, dict(specs), None, [variable])
+
+
+def _skip_function(draft: Draft, storage: str, types: Sequence[tf.DType]) -> str:
+    name = f"__inference_skip_{storage}"
+    if f"{name}_0" not in draft.program.functions:
+        body, _ = _function(draft, name, types)
+        _returns(body, [body.add_constant("done", np.array(False))])
+    return f"{name}_0"
+
+
+def _function(draft: Draft, name: str, types: Sequence[tf.DType]) -> tuple[Body, list[Ref]]:
+    body = draft.program.add_function(name)
+    return body, [body.add_argument("input", dtype) for dtype in types]
+
+
+def _returns(body: Body, results: Sequence[Ref], effect: Ref | None = None) -> None:
+    assert body.function
+    for result in results:
+        body.add_return(result)
+    if effect:
+        body.function.signature.is_stateful = True
+        body.function.signature.control_output.append(effect.node)
+        body.function.control_ret[effect.node] = effect.node
+
+
+def _expose(
+    objects: Objects, body: Body, argument: Any, result: Any, captures: Sequence[int] = ()
+) -> int:
+    """Makes a function of one structured argument, or none, an object that Python can call."""
+    encode = tf_private.nested_structure_coder.encode_structure
+    arguments = () if argument is None else (argument,)
+    saved = objects.graph.concrete_functions[body.name]
+    saved.bound_inputs[:] = captures
+    saved.canonicalized_input_signature.CopyFrom(encode((arguments, {})))
+    saved.output_signature.CopyFrom(encode(result))
+    flat = body.arguments[: len(body.arguments) - len(captures)]
+    spec = _ArgSpec(["tensors"] * len(arguments), None, None, None, [], None, {})
+    function = {
+        "concrete_function_name": body.name,
+        "argument_keywords": flat,
+        "allowed_positional_arguments": len(flat),
+        "function_spec": {"fullargspec": encode(spec), "input_signature": encode(None)},
+    }
+    return objects.add(bare_concrete_function=function)
