@@ -107,7 +107,7 @@ def _top_level(given: Any) -> document.Map:
         if key in Settings.spelled_keys():
             text = f"`{key}` is a key of one export. Put it under `exports` or `defaults`"
             raise _Problems(Problem(line_of(given, key), text))
-    if isinstance(given, Mapping):
+    if isinstance(given, dict):
         # These serve editors, and anchors that the exports refer to.
         for key in [key for key in given if key == "$schema" or key.startswith("x-")]:
             del given[key]

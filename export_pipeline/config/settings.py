@@ -30,8 +30,10 @@ class Preprocess(Section):
 
     fn: FunctionField | None = Field(None, description="The preprocessing_fn, as file.py:function.")
     data: LocationField | None = Field(None, description="The file or glob to analyse.")
-    schema_: LocationField | None = Field(
-        None, alias="schema", description="A schema.pbtxt for the data. Default: inferred."
+    schema_: LocationField | dict[str, values.ColumnTypeField] | None = Field(
+        None,
+        alias="schema",
+        description="A schema.pbtxt, or the types of some columns. Default: inferred.",
     )
     from_: LocationField | None = Field(
         None, alias="from", description="The output folder of an earlier tf.Transform run."

@@ -14,6 +14,7 @@ Precision = Literal[
 ]
 Verify = Literal["outputs", "load", "none"]
 Format = Literal["savedmodel", "keras", "checkpoint"]
+ColumnType = Literal["int64", "float32", "string"]
 
 PRECISION_SPELLINGS = {
     **dict.fromkeys(["fp32", "f32", "single"], "float32"),
@@ -100,6 +101,10 @@ def _as_list(value: Any) -> Any:
 PrecisionField = Annotated[Precision, _one_of(Precision, PRECISION_SPELLINGS)]
 VerifyField = Annotated[Verify, _one_of(Verify)]
 FormatField = Annotated[Format, _one_of(Format, {"ckpt": "checkpoint"})]
+ColumnTypeField = Annotated[
+    ColumnType,
+    _one_of(ColumnType, {"int": "int64", "float": "float32", "str": "string", "text": "string"}),
+]
 NameField = Annotated[str, AfterValidator(_name)]
 DeviceField = Annotated[str, AfterValidator(_device)]
 Word = Annotated[str, Field(min_length=1)]

@@ -25,6 +25,9 @@ class Work:
     training: Path | None = None
     """A folder with the live object as a checkpoint, optimizer included. Steps change it too."""
 
+    carried: Path | None = None
+    """A folder whose contents go into the result as they are, beside the model."""
+
     result: Path | None = None
     """The folder to publish. It holds real files, never links."""
 

@@ -88,7 +88,8 @@ class _Layout:
 
 
 def _first_lines(path: Path) -> list[Line]:
-    lines, characters = [], 0
+    lines: list[Line] = []
+    characters = 0
     for line in numbered_lines(path):
         if line[1].strip() or lines:
             lines.append(line)

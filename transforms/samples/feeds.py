@@ -49,7 +49,7 @@ def read_batches(
         except BadValue as problem:
             raise ExportError(f"{table.place(row.line)}: {problem}.") from None
 
-    batches = feeder.batches(map(fitted, table.rows(feeder.columns)), batch_size)
+    batches = map(feeder.batch, feeder.groups(map(fitted, table.rows(feeder.columns)), batch_size))
     if (first := next(batches, None)) is None:
         raise table.no_rows()
     yield first
@@ -198,24 +198,24 @@ class Feeder:
             return {"true": 1, "false": 0}.get(value.lower(), value)
         return numbers.astype(np.int64) if (numbers % 1 == 0).all() else numbers
 
-    def batches(self, rows: Iterable[Fitted], size: int) -> Iterator[Batch]:
-        """Joins neighbouring rows of one shape. Rows are never padded to another's length."""
+    def groups(self, rows: Iterable[Fitted], size: int) -> Iterator[list[Fitted]]:
+        """Neighbouring rows of one shape, a batch at a time. Rows are never padded."""
         size = min(filter(None, self._fixed_sizes), default=size)
         group: list[Fitted] = []
         for row in rows:
             if group and _shapes(row) != _shapes(group[0]):
-                yield self.batch(group)
+                yield group
                 group = []
             group.append(row)
             heavy = len(group) * sum(a.nbytes for a in row.arrays.values()) > _MOST_BATCH_BYTES
             if row.complete or len(group) >= size or (heavy and not self._fixed_sizes):
-                yield self.batch(group)
+                yield group
                 group = []
         if group:
-            yield self.batch(group)
+            yield group
 
     def batch(self, rows: Sequence[Fitted]) -> Batch:
-        """One call, of rows that `batches` would join."""
+        """One call, of rows that `groups` put together."""
         first, inputs = rows[0], {}
         stacked = [spec for name, spec in self._inputs.items() if name not in first.complete]
         size = max([len(rows), *(spec.shape[0] or 0 for spec in stacked if spec.shape)])

@@ -54,6 +54,7 @@ class JsonLinesTable(Table):
     """One JSON value on each line."""
 
     unit = "line"
+    rows_name_columns = True
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
@@ -75,6 +76,7 @@ class JsonTable(Table):
         super().__init__(path)
         self._by_column: dict[str, Any] = {}
         self.columns = _columns_of(self._listed_rows()) or list(self._by_column)
+        self.rows_name_columns = not self._by_column
 
     def lengths(self, columns: Sequence[str]) -> dict[str, int | None]:
         stored = self.whole(columns) if self._by_column else {}

@@ -32,7 +32,7 @@ class RecordTable(Table):
     """Records, with their features as columns where they are tf.Examples."""
 
     unit = "record"
-    omits_missing = True
+    rows_name_columns = omits_missing = True
 
     def __init__(self, path: Path, gzipped: bool) -> None:
         super().__init__(path)
@@ -45,7 +45,7 @@ class RecordTable(Table):
             if (features := _features(record) if columns else {}) is None:
                 yield Row(number, {}, "it is not a tf.Example")
             else:
-                values = {name: _value(features[name]) for name in columns if name in features}
+                values = {name: _value(feature) for name, feature in features.items()}
                 yield Row(number, values, record=record)
 
     def _records(self) -> Iterator[bytes]:

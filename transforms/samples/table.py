@@ -41,6 +41,8 @@ class Table(abc.ABC):
     """What `Row.line` counts."""
     notation: Notation | None = None
     """How numbers are written, in a format whose values are all text."""
+    rows_name_columns = False
+    """Whether each row names its own, so that `columns` are only those of the first rows."""
     omits_missing = False
     """Whether leaving a column out of a row is this format's way to say that it is missing."""
 

@@ -1,0 +1,46 @@
+"""`predict MODEL INPUT OUTPUT.jsonl`: batch inference."""
+
+import argparse
+
+from export_pipeline.cli import terminal
+
+HELP = "Run a model over a file of rows, and write a line of JSON for each, in order."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a SavedModel, or a folder of versions")
+    parser.add_argument("input", metavar="INPUT", help="any format of samples, or lines of text")
+    parser.add_argument("output", metavar="OUTPUT.jsonl", help="a file, gs:// or s3://")
+    parser.add_argument("--signature", metavar="NAME", help="default: serving_default")
+    parser.add_argument("--batch_size", metavar="N", type=int, default=256, help="default: 256")
+    parser.epilog = "Beam's options go after a bare --. Exit 1 if any row was rejected."
+
+
+def run(options: argparse.Namespace) -> int:
+    from export_pipeline import storage
+    from export_pipeline.batch.predict import Request, predict_file
+
+    locations = map(storage.absolute, (options.model, options.input, options.output))
+    model, rows, output = locations
+    request = Request(
+        model, rows, output, options.signature, options.batch_size, options.beam_options
+    )
+    with terminal.progress("predicting"):
+        outcome = predict_file(request)
+    for rejected in outcome.errors:
+        terminal.print_error(
+            f"{options.input}, {outcome.unit} {rejected['line']}: {rejected['error']}"
+        )
+    if unlisted := outcome.rejected - len(outcome.errors):
+        terminal.print_error(
+            f"{unlisted:,} more rows were rejected. {options.output} has them all."
+        )
+    if options.json:
+        figures = {
+            key: getattr(outcome, key) for key in ("signature", "rows", "rejected", "errors")
+        }
+        terminal.print_json({"output": output, **figures})
+    else:
+        answered = f"{outcome.rows - outcome.rejected:,} of {outcome.rows:,} rows answered"
+        print(f"{answered}: {terminal.safe(options.output)}")
+    return int(bool(outcome.rejected))

@@ -1,0 +1,136 @@
+"""The type and shape of each column of the data, found by reading all of it."""
+
+import collections
+import decimal
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.samples.numbers import Notation, is_missing_number
+from export_pipeline.transforms.samples.specs import BadValue
+from export_pipeline.transforms.samples.table import Row, Table, find_column
+from export_pipeline.transforms.text import suggestion
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "int64": np.dtype(np.int64),
+    "float32": np.dtype(np.float32),
+    "string": np.dtype(object),
+}
+Kind = Literal["whole", "fraction", "text", "missing"]
+
+
+@dataclass(frozen=True)
+class Column:
+    """A raw feature."""
+
+    type: str
+    shape: tuple[int, ...] | None
+    """Of one row. None for a list of any length."""
+    ragged: bool = False
+    doubt: str | None = None
+    """Where and why the type is a guess, in a column that holds both numbers and text."""
+    mostly_numbers: bool = False
+
+
+def good_rows(table: Table, columns: Sequence[str]) -> Iterator[Row]:
+    for row in table.rows(columns):
+        if row.problem:
+            raise ExportError(f"{table.place(row.line)}: {row.problem}.")
+        yield row
+
+
+def infer_columns(tables: Iterable[Table], stated: Mapping[str, str]) -> dict[str, Column]:
+    """Whole numbers are int64, other numbers float32 and the rest text, unless `stated`."""
+    surveys: dict[str, _Survey] = {}
+    rows = 0
+    for table in tables:
+        by_column: dict[str, _Survey] = {}
+        earlier = list(surveys)
+        for row in good_rows(table, table.columns):
+            rows += 1
+            for column, value in row.values.items():
+                if column not in by_column:
+                    name = find_column(column, earlier) or column
+                    by_column[column] = surveys.setdefault(name, _Survey())
+                by_column[column].add(value, table, row.line)
+    columns = {name: survey.column(name, rows) for name, survey in surveys.items()}
+    for name, stated_type in stated.items() if columns else ():
+        if (found := find_column(name, columns)) is None:
+            raise ExportError(
+                f"`schema` names {name!r}, which is no column. {suggestion(name, columns)}"
+            )
+        columns[found] = Column(stated_type, columns[found].shape)
+    return columns
+
+
+@dataclass
+class _Survey:
+    """What one column has held so far, in constant memory."""
+
+    counts: collections.Counter[Kind] = field(default_factory=collections.Counter)
+    first: dict[Kind, tuple[str, Any]] = field(default_factory=dict)
+    shapes: set[tuple[int, ...] | None] = field(default_factory=set)
+    rows: int = 0
+
+    def add(self, value: Any, table: Table, line: int) -> None:
+        self.rows += 1
+        elements, shape = (
+            _flattened(value) if isinstance(value, list | np.ndarray) else ([value], ())
+        )
+        for element in elements:
+            kind = _kind(element, table.notation)
+            self.counts[kind] += 1
+            if kind not in self.first:
+                self.first[kind] = (table.place(line), element)
+        if len(self.shapes) < 2 and value is not None:
+            self.shapes.add(shape)
+
+    def column(self, name: str, rows: int) -> Column:
+        counts = self.counts
+        has_gaps = bool(counts["missing"]) or self.rows < rows
+        shape = next(iter(self.shapes), ()) if len(self.shapes) < 2 else None
+        if shape and (has_gaps or 0 in shape) and len(shape) == 1:
+            shape = None
+        # Only a float can be missing, as NaN. A list is missing by being empty.
+        whole = not counts["fraction"] and counts["whole"] and (shape is None or not has_gaps)
+        numeric = Column("int64" if whole else "float32", shape)
+        numbers = counts["whole"] + counts["fraction"]
+        if not counts["text"]:
+            return numeric
+        if not numbers:
+            return Column("string", shape)
+        place, example = self.first["text"]
+        doubt = (
+            f"{place}: the feature {name!r} has mixed types: {str(example)[:60]!r} is text, and "
+            f"{numbers:,} of its {numbers + counts['text']:,} values are numbers. Mend the data, or "
+            f"say that it is text with `schema: {{{name}: string}}`."
+        )
+        if numbers >= counts["text"]:
+            return replace(numeric, doubt=doubt, mostly_numbers=True)
+        return Column("string", shape, doubt=doubt)
+
+
+def _flattened(value: Any) -> tuple[list[Any], tuple[int, ...]]:
+    if isinstance(value, np.ndarray) and value.dtype.kind != "O":
+        return list(value.flat[:1]), value.shape
+    array = np.array(value, object)
+    return list(array.flat), array.shape
+
+
+def _kind(value: Any, notation: Notation | None) -> Kind:
+    if isinstance(value, str) and notation:
+        if is_missing_number(value):
+            return "missing"
+        try:
+            value = number if (number := notation.number(value)) is not None else value
+        except BadValue:
+            return "fraction"  # Reading the value will say why it is unclear.
+    if isinstance(value, int | np.integer | np.bool_):
+        return "whole" if -(2**63) <= int(value) < 2**63 else "fraction"
+    if isinstance(value, float | np.floating | decimal.Decimal):
+        return "missing" if math.isnan(value) else "fraction"
+    return "missing" if value is None else "text"

@@ -1,0 +1,130 @@
+"""Puts an analysed transform in front of the model, or makes a model of the transform alone."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from export_pipeline.config.settings import Settings
+from export_pipeline.stages.work import Work
+from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.gate.live import record_live_answers
+from export_pipeline.transforms.gate.loaders import brief
+from export_pipeline.transforms.preprocessing import layout
+from export_pipeline.transforms.preprocessing.bundle import EXAMPLES_INPUT, Chain
+from export_pipeline.transforms.preprocessing.transform import Transform
+from export_pipeline.transforms.samples import binding
+from export_pipeline.transforms.samples.formats import open_table
+from export_pipeline.transforms.samples.table import find_column
+from export_pipeline.transforms.savedmodel.model import SavedModel
+from export_pipeline.transforms.text import listing
+from export_pipeline.transforms.tracing.save import save_traced
+
+DEFAULT, EXAMPLES = "serving_default", "serving_examples"
+
+
+def bundle(work: Work, folder: Path) -> Work:
+    """Sets `traced` and `reference` to the bundle, and `live_answers` to what its halves answer."""
+    settings = work.settings
+    assert settings.preprocess and settings.preprocess.from_, "the analysis comes first"
+    saved_transform = layout.find_transform(Path(settings.preprocess.from_))
+    transform = Transform(saved_transform)
+    warnings: list[str] = []
+    if work.reference:
+        root = _load(work.reference)
+        chains = _chains(transform, root.signatures, work.signatures, warnings)
+    else:
+        root, label = tf.Module(), find_column(settings.label or "", transform.inputs)
+        chains = {DEFAULT: Chain(transform, label=label)}
+        layout.copy_output(saved_transform, folder / "carried")
+        work = replace(work, carried=folder / "carried").noting(source={"kind": "transform"})
+    main = next(iter(chains.values()))
+    _check(main, settings)
+
+    functions, references = {}, {}
+    for name, chain in chains.items():
+        pairs = zip(chain.functions(), chain.references(), strict=True)
+        for signature, pair in zip([name, EXAMPLES][: 1 + (chain is main)], pairs, strict=False):
+            functions[signature], references[signature] = pair
+    # Saved from the model's own root, its weights keep their paths.
+    root.signatures = functions
+    chosen = None if work.reference else _chosen(settings)
+    traced = save_traced(root, folder / "bundle", chosen, keep_devices=settings.device == "keep")
+    references = {new: references[old] for new, old in chosen.items()} if chosen else references
+    answers = None
+    if settings.verify == "outputs":
+        file = folder / "live_answers"
+        answers = record_live_answers(
+            references, traced.model, settings.samples, settings.label, file
+        )
+    saved = traced.model.folder
+    work = replace(work, traced=saved, reference=saved, live_answers=answers, signatures=None)
+    notes = {"features": list(main.features), "outputs": main.outputs, **_analysis(saved_transform)}
+    return work.noting(*warnings, *traced.warnings, preprocess=notes, tracked=traced.tracked)
+
+
+def _load(folder: Path) -> Any:
+    if not folder.is_dir():
+        raise ExportError("`preprocess` needs a model to feed, and a checkpoint has only weights.")
+    try:
+        return tf.saved_model.load(str(folder), tags=SavedModel(folder).tags)
+    except Exception as error:  # Old and damaged models raise nearly every type here.
+        raise ExportError(f"The model does not load for bundling: {brief(error)}") from error
+
+
+def _chains(
+    transform: Transform, signatures: Any, kept: Mapping[str, str] | None, warnings: list[str]
+) -> dict[str, Chain]:
+    """The main signature first. It must fit the transform, as must any that the user chose."""
+    names = dict(kept or {name: name for name in signatures if not name.startswith("__saved")})
+    if not kept and len(names) == 1:
+        names = {DEFAULT: next(iter(names))}
+    if not kept and DEFAULT not in names:
+        raise ExportError(
+            f"Which of the signatures {listing(names)} does the transform feed? "
+            f"Choose with `signatures: {{{DEFAULT}: NAME}}`."
+        )
+    chains = {}
+    for name in sorted(names, key=lambda name: name != DEFAULT):
+        try:
+            if name == EXAMPLES:
+                raise ExportError(f"The name {EXAMPLES} is kept for the bundle's own signature.")
+            chain = Chain(transform, signatures[names[name]])
+            if not chain.features:
+                raise ExportError(f"The signature {name!r} needs no raw feature.")
+            chains[name] = chain
+        except ExportError as error:
+            if kept or name == DEFAULT:
+                raise
+            warnings.append(f"The signature {name!r} is left out of the bundle. {error}")
+    return chains
+
+
+def _chosen(settings: Settings) -> dict[str, str] | None:
+    """Without a model, `signatures` selects among the bundle's own."""
+    return {new: str(old) for new, old in (settings.signatures or {}).items()} or None
+
+
+def _check(chain: Chain, settings: Settings) -> None:
+    if not chain.features:
+        raise ExportError("No output of the transform is left to serve without the label.")
+    if settings.label and (label := find_column(settings.label, chain.features)):
+        raise ExportError(
+            f"The model's inputs are made from the label {label!r}, which no request will have. "
+            "Keep it out of them in the preprocessing function, or correct `label`."
+        )
+    # A tf.Example may lack a feature, so the gate would take a misnamed column for a missing one.
+    if isinstance(settings.samples, str):
+        table = open_table(settings.samples, list(chain.features))
+        dense = [name for name, feature in chain.features.items() if not feature.is_list]
+        lacking = [name for name in dense if find_column(name, table.columns) is None]
+        if lacking and any(table.columns) and not find_column(EXAMPLES_INPUT, table.columns):
+            raise ExportError(str(binding.mismatch(table, "feature", lacking, dense)))
+
+
+def _analysis(saved_transform: Path) -> dict[str, Any]:
+    file = saved_transform.with_name(layout.ANALYSIS_NOTES)
+    return {"analysis": json.loads(file.read_text("utf-8"))} if file.is_file() else {}
