@@ -18,6 +18,9 @@ from typing import Any
 
 from export_pipeline.transforms.errors import ExportError
 
+_made_by_builders: list[object] = []
+"""Kept alive, for builders that return `Model().serve` or a loaded model's signature alone."""
+
 
 def load_function(name: str) -> Callable[..., Any]:
     """Imports `file.py:function` or `package.module:function`."""
@@ -44,7 +47,11 @@ def call_builder(name: str, args: Mapping[str, Any]) -> Any:
         raise ExportError(f"`args` do not fit the builder {name}: {error}.") from error
     except ValueError:
         pass  # It has no signature to check against.
-    with users_code(f"The builder {name}"):
+    # Not at the top: the launcher uses this module, and must not import TensorFlow.
+    from export_pipeline.transforms.sources.recording import recording
+
+    with users_code(f"The builder {name}"), recording() as made:
+        _made_by_builders.append(made)
         return builder(**args)
 
 

@@ -8,15 +8,12 @@ from pathlib import Path
 from typing import Literal
 
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.lfs import refuse_lfs_pointer
 
 Kind = Literal["savedmodel", "keras", "checkpoint", "transform"]
 
 _GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _CHECKPOINT_PART = re.compile(r"(.+)\.(index|meta|data-\d{5}-of-\d{5})")
-_POINTERS = {
-    b"version https://git-lfs": "a Git LFS pointer, not the file itself. Run `git lfs pull`",
-    b"/annex/objects/": "a git-annex pointer, not the file itself. Run `git annex get`",
-}
 _EXPECTED = (
     "A source is a SavedModel, a folder of versions, a .keras or .h5 file, a tf.Transform output, "
     "a checkpoint, or a builder written as file.py:function."
@@ -158,10 +155,9 @@ def _files_under(*paths: Path, parents: frozenset[Path] = frozenset()) -> tuple[
 
 def _refuse_pointer(file: Path) -> None:
     if file.stat().st_size < 1024:
-        content = file.read_bytes()
-        for start, problem in _POINTERS.items():
-            if content.startswith(start):
-                raise ExportError(f"{file} is {problem}.")
+        refuse_lfs_pointer(file)
+        if file.read_bytes().startswith(b"/annex/objects/"):
+            raise ExportError(f"{file} is a git-annex pointer, not the file. Run `git annex get`.")
 
 
 def _step(name: str) -> list[int]:

@@ -26,6 +26,10 @@ _WEIGHTS = "model.weights.h5"
 _DAMAGE = (zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError, ValueError, KeyError)
 
 
+class WeightsOnly(ExportError):
+    """An HDF5 file that is sound, but has weights and no model."""
+
+
 @dataclass(frozen=True)
 class KerasArchive:
     """A `.keras` file (zipped or not) or a whole-model HDF5 file that passed its checks."""
@@ -111,7 +115,7 @@ def _read_hdf5(path: Path) -> KerasArchive:
     with h5py.File(path, "r") as file:
         config, version = file.attrs.get("model_config"), file.attrs.get("keras_version", "2.")
     if config is None:
-        raise ExportError(
+        raise WeightsOnly(
             f"{path} holds only weights, and no model. Write a builder that makes the model and "
             "calls load_weights on this file, and give that as the source: file.py:function."
         )

@@ -1,0 +1,149 @@
+"""Hashes what a traced model computes, and not the names that were generated on the way.
+
+Nodes, arguments, tables and assets count by position, and functions by content. Where it cannot be
+told whether two graphs are the same, their digests differ.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+
+from export_pipeline.transforms.checkpoint.reader import Checkpoint
+from export_pipeline.transforms.graph import ops
+from export_pipeline.transforms.graph.body import Body, Ref
+from export_pipeline.transforms.graph.program import Program
+from export_pipeline.transforms.savedmodel.model import SavedModel
+
+# These hold generated names, and decide nothing about the answers.
+_IGNORED = frozenset(
+    {"_class", "_gradient_op_type", "_user_specified_name", "metadata", "api_implements"}
+    | {"forward_function_name", "backward_function_name", "_original_func_name", "_XlaScope"}
+    | {"config_proto", "_construction_context", "_acd_function_control_output"}
+)
+_TABLE_KEYS, _TABLE_VALUES = "-keys", "-values"
+
+
+class Digests(NamedTuple):
+    whole: str
+    weights: str
+    """Of the weights and assets alone, which a library upgrade leaves as they are."""
+
+
+def digests(model: SavedModel, with_names: bool = False) -> Digests:
+    """`with_names` counts the names of ops and variables too, for settings that go by them."""
+    stored = _stored(model.checkpoint) if model.checkpoint else {}
+    assets = [_file(model, asset.filename) for asset in model.assets]
+    hasher = _GraphHasher(model.program, with_names)
+    signatures = {
+        name: [
+            (side, key, hasher.top_tensor(info.name), info.dtype, str(info.tensor_shape))
+            for side, infos in (("in", signature.inputs), ("out", signature.outputs))
+            for key, info in sorted(infos.items())
+        ]
+        for name, signature in model.signatures.items()
+    }
+    fed = [hasher.top_tensor(asset.tensor_info.name) for asset in model.assets]
+    objects = model.meta_graph.object_graph_def.nodes
+    trainable = [node.variable.trainable for node in objects if node.HasField("variable")]
+    graph = [hasher.body(model.program.top), signatures, fed, trainable]
+    return Digests(_hash([graph, stored, assets]), _hash([stored, sorted(set(assets))]))
+
+
+def graph_digest(program: Program, roots: Iterable[Ref]) -> str:
+    """Of the ops behind these tensors of the top graph, without any weight."""
+    roots, hasher = list(roots), _GraphHasher(program, with_names=False)
+    needed = program.top.ancestors(ref.node for ref in roots)
+    return hasher.body(program.top, [n for n in program.top.nodes if n in needed], roots)
+
+
+class _GraphHasher:
+    def __init__(self, program: Program, with_names: bool) -> None:
+        self._program, self._with_names = program, with_names
+        self._functions: dict[str, str] = {}
+        self._shared_names: dict[bytes, int] = {}
+        self._top = {name: position for position, name in enumerate(program.top.nodes)}
+
+    def top_tensor(self, name: str) -> tuple[int, int]:
+        ref = Ref.parse(name)
+        return self._top[ref.node], ref.output
+
+    def body(self, body: Body, names: list[str] | None = None, roots: Iterable[Ref] = ()) -> str:
+        names = list(body.nodes) if names is None else names
+        index = {name: position for position, name in enumerate([*body.arguments, *names])}
+        parts: list[Any] = [self._node(body, body.nodes[name], index) for name in names]
+        parts.append([(index[ref.node], ref.output) for ref in (*body.returns, *roots)])
+        if function := body.function:
+            parts.append([argument.type for argument in function.signature.input_arg])
+            parts.append(sorted(index[name] for name in function.control_ret.values()))
+            parts.append(self._attributes(function.attr))
+        return _hash(parts)
+
+    def _node(self, body: Body, node: NodeDef, index: dict[str, int]) -> list[Any]:
+        name = re.sub(r"\d{2,}", "", node.name) if self._with_names and body.function else ""
+        return [
+            self._function(node.op),
+            name or (node.name if self._with_names and node.op == "VarHandleOp" else ""),
+            node.device,
+            [(index[ref.node], ref.output) for ref in body.inputs(node)],
+            sorted(index[name] for name in body.controls(node)),
+            self._attributes(node.attr, ops.attr(node, "shared_name").s or None),
+        ]
+
+    def _attributes(self, attrs: Any, shared_name: bytes | None = None) -> dict[str, Any]:
+        skipped = _IGNORED | {"shared_name", "debug_name"}
+        found = {key: self._value(attrs[key]) for key in sorted(attrs) if key not in skipped}
+        if shared_name:
+            found["shared"] = self._shared_names.setdefault(shared_name, len(self._shared_names))
+        return found
+
+    def _value(self, value: AttrValue) -> Any:
+        if functions := [value.func] if value.HasField("func") else value.list.func:
+            return [(self._function(f.name), self._attributes(f.attr)) for f in functions]
+        return hashlib.sha256(value.SerializeToString(deterministic=True)).hexdigest()
+
+    def _function(self, name: str) -> str:
+        if name in self._program.functions and name not in self._functions:
+            self._functions[name] = "recursive"
+            self._functions[name] = self.body(self._program.functions[name])
+        return self._functions.get(name, name)
+
+
+def _stored(checkpoint: Checkpoint) -> dict[str, Any]:
+    found = {}
+    for key, tensor in checkpoint.tensors.items():
+        digest = hashlib.sha256()
+        for chunk in _values(checkpoint, key):
+            if chunk.dtype == object:
+                digest.update(np.array([len(text) for text in chunk.flat], np.int64).tobytes())
+                digest.update(b"".join(chunk.flat))
+            else:
+                digest.update(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)
+        found[key] = [tensor.dtype.name, tensor.shape, digest.hexdigest()]
+    return found
+
+
+def _values(checkpoint: Checkpoint, key: str) -> Iterable[np.ndarray]:
+    if checkpoint.tensors[key].dtype == tf.variant:
+        return checkpoint.opaque_bytes(key)
+    table = key.removesuffix(_TABLE_KEYS).removesuffix(_TABLE_VALUES)
+    keys, values = (checkpoint.tensors.get(table + end) for end in (_TABLE_KEYS, _TABLE_VALUES))
+    if table != key and keys and values and keys.shape == values.shape[:1]:
+        # A mutable table is saved in an order that differs from one process to the next.
+        return [checkpoint.read(key)[np.argsort(checkpoint.read(keys.key), kind="stable")]]
+    return checkpoint.chunks(key)
+
+
+def _file(model: SavedModel, name: str) -> str:
+    with (model.folder / "assets" / name).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _hash(parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,60 @@
+"""Puts right, on the protos, what `tf.saved_model.save` cannot be told."""
+
+import keyword
+import os
+from collections.abc import Collection, Mapping
+
+from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.savedmodel.model import SavedModel
+
+
+def provisional_names(names: Collection[str]) -> dict[str, str]:
+    """Names that are valid for a node and for a Python argument, and sort as the real ones do."""
+    return {name: f"input_{rank:06}" for rank, name in enumerate(sorted(names))}
+
+
+def name_inputs(model: SavedModel, inputs: Mapping[str, Collection[str]]) -> None:
+    """Swaps provisional input names for the real ones, which may be any text, for both loaders."""
+    objects = model.meta_graph.object_graph_def
+    (holder,) = (c.node_id for c in objects.nodes[0].children if c.local_name == "signatures")
+    for child in objects.nodes[holder].children:
+        real = {made: name for name, made in provisional_names(inputs[child.local_name]).items()}
+        signature = model.signatures[child.local_name]
+        function = objects.nodes[child.node_id].bare_concrete_function
+        saved = objects.concrete_functions[function.concrete_function_name]
+        keywords = saved.canonicalized_input_signature.tuple_value.values[1].dict_value.fields
+        for entries in (signature.inputs, keywords):
+            values = {
+                real[key]: type(v).FromString(v.SerializeToString()) for key, v in entries.items()
+            }
+            entries.clear()
+            for name, value in values.items():
+                entries[name].CopyFrom(value)
+        for name, value in keywords.items():
+            value.tensor_spec_value.name = name
+        function.argument_keywords[:] = [real[name] for name in function.argument_keywords]
+        if all(name.isidentifier() and not keyword.iskeyword(name) for name in real.values()):
+            for part in function.function_spec.fullargspec.named_tuple_value.values:
+                for name in part.value.list_value.values if part.key == "kwonlyargs" else ():
+                    name.string_value = real[name.string_value]
+        else:
+            function.ClearField("function_spec")
+
+
+def forget_paths(model: SavedModel, paths: Collection[str]) -> None:
+    """Takes the assets' original paths out of the graph, and proves that none is left."""
+    names: dict[bytes, bytes] = {}
+    for _, node in model.program.nodes():
+        if node.op == "HashTableV2" and (name := node.attr["shared_name"]).s:
+            # TensorFlow names a table after its file, or at random.
+            name.s = names.setdefault(name.s, b"hash_table_%d" % len(names))
+    originals = {
+        os.fsencode(form) for path in paths for form in (path, os.path.abspath(path)) if "/" in form
+    }  # noqa: PTH100
+    for _, node in model.program.nodes(model.serving_reach()) if originals else ():
+        for value in node.attr.values():
+            for text in originals.intersection([value.s, *value.list.s, *value.tensor.string_val]):
+                raise ExportError(
+                    f"The graph still names {os.fsdecode(text)} (in node {node.name!r}), a path that "
+                    "a server will not have. Use the same tf.saved_model.Asset in every place."
+                )

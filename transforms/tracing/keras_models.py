@@ -1,0 +1,144 @@
+"""Traces a model of Keras 3 or Keras 2 for inference."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.sources.builder import users_code
+from export_pipeline.transforms.tracing import naming
+
+_GENERATED_NAME = re.compile(r"(input_layer|input|keras_tensor)(_\d+)?")
+
+
+class TracedModel(NamedTuple):
+    concrete: Any
+    inputs: dict[str, tf.TensorSpec]
+    warnings: tuple[str, ...]
+
+
+class _Inputs(NamedTuple):
+    arguments: dict[str, Any]
+    """Nests of specs, by the name of `call`'s argument."""
+    names: dict[tuple[Any, ...], str]
+    warnings: tuple[str, ...] = ()
+
+
+def is_model(value: Any) -> bool:
+    """`isinstance` for both libraries, without importing either."""
+    return any(
+        cls.__name__ == "Model" and cls.__module__.partition(".")[0] in ("keras", "tf_keras")
+        for cls in type(value).__mro__
+    )
+
+
+def trace(model: Any, what: str) -> TracedModel:
+    """Traces the model with `training=False`, on the inputs that it was built for."""
+    failures = []
+    for inputs in _candidates(model, what):
+        try:
+            with users_code(f"{what} could not be traced. The model"):
+                concrete = _concrete(model, inputs.arguments)
+        except ExportError as error:
+            failures.append(error)
+        else:
+            specs = naming.input_specs(inputs.arguments, what, inputs.names)
+            return TracedModel(concrete, specs, inputs.warnings)
+    raise failures[0]
+
+
+def _concrete(model: Any, arguments: dict[str, Any]) -> Any:
+    keywords = list(arguments)[1:]
+
+    @tf.function(input_signature=list(arguments.values()))
+    def serve(*values: Any) -> Any:
+        return model(values[0], **dict(zip(keywords, values[1:], strict=False)), training=False)
+
+    return serve.get_concrete_function()
+
+
+def _candidates(model: Any, what: str) -> Iterator[_Inputs]:
+    parameters = [*inspect.signature(model.call).parameters, "inputs"]
+    if declared := getattr(model.call, "input_signature", None):
+        yield _Inputs(dict(zip(parameters, declared, strict=False)), {})
+    elif getattr(model, "inputs", None):
+        yield _declared_inputs(model)
+    elif saved := getattr(model, "save_spec", lambda: None)():  # Keras 2 notes its first call.
+        arguments = dict(zip(parameters, saved[0], strict=False)) | saved[1]
+        yield _Inputs(tf.nest.map_structure(_unnamed, arguments), {})
+    elif shapes := getattr(model, "_build_shapes_dict", None):  # Keras 3 notes only the shapes.
+        for dtype in dict.fromkeys([tf.float32, tf.int64, tf.string]):
+            yield _guessed_inputs(model, shapes, dtype)
+    else:
+        raise ExportError(
+            f"{what}: the Keras model {model.name!r} has never been called, so it has no input "
+            "signature. Start it with keras.Input, or call it once in the builder."
+        )
+
+
+def _declared_inputs(model: Any) -> _Inputs:
+    graph = getattr(model, "_functional", None) or model
+    nest = getattr(graph, "_inputs_struct", None)
+    nest = getattr(graph, "_nested_inputs", model.inputs) if nest is None else nest
+    paths, leaves = tf.__internal__.nest.yield_flat_paths(nest), tf.nest.flatten(nest)
+    # A Sequential model takes the size of its first batch for part of its shape.
+    is_sequential = any(cls.__name__ == "Sequential" for cls in type(model).__mro__)
+    is_stateful = any(getattr(layer, "stateful", False) for layer in model._flatten_layers())
+    specs = [_spec(leaf, free_batch=is_sequential and not is_stateful) for leaf in leaves]
+    names = {}
+    for path, leaf in zip(paths, leaves, strict=True):
+        name = leaf._keras_history[0].name
+        has_key = bool(path) and isinstance(path[-1], str)
+        if not (has_key and _GENERATED_NAME.fullmatch(name)):
+            names["inputs", *path] = name
+    return _Inputs({"inputs": _plain(tf.nest.pack_sequence_as(nest, specs))}, names)
+
+
+def _spec(tensor: Any, free_batch: bool) -> tf.TypeSpec:
+    if isinstance(
+        own := getattr(tensor, "type_spec", None), tf.RaggedTensorSpec | tf.SparseTensorSpec
+    ):
+        return own
+    shape = tf.TensorShape(tensor.shape)
+    shape = [None, *shape[1:]] if free_batch and shape.rank else shape
+    dtype = tf.as_dtype(tensor.dtype)
+    if getattr(tensor, "ragged", False):
+        splits = tf.as_dtype(tensor.row_splits_dtype or tf.int64)
+        return tf.RaggedTensorSpec(shape, dtype, tensor.ragged_rank, splits)
+    kind = tf.SparseTensorSpec if getattr(tensor, "sparse", False) else tf.TensorSpec
+    return kind(shape, dtype)
+
+
+def _guessed_inputs(model: Any, shapes: dict[str, Any], dtype: tf.DType) -> _Inputs:
+    def specs(nest: Any) -> Any:
+        if isinstance(nest, dict):
+            return {key: specs(item) for key, item in nest.items()}
+        if any(isinstance(item, list | tuple | dict | tf.TensorShape) for item in nest):
+            return (tuple if isinstance(nest, tuple) else list)(map(specs, nest))
+        return tf.TensorSpec([None, *nest[1:]] if len(nest) else [], dtype)
+
+    arguments = {k.removesuffix("_shape"): specs(v) for k, v in shapes.items() if v is not None}
+    parameters = list(inspect.signature(model.call).parameters)
+    if len(arguments) == 1 and parameters:  # `build(input_shape)` has a name of its own.
+        arguments = {parameters[0]: next(iter(arguments.values()))}
+    warning = (
+        f"The subclassed Keras model {model.name!r} does not record its inputs' types, so they are "
+        f"taken as {dtype.name}. To choose, return a tf.function with an input signature."
+    )
+    return _Inputs(arguments, {}, (warning,))
+
+
+def _unnamed(spec: Any) -> Any:
+    return tf.TensorSpec(spec.shape, spec.dtype) if isinstance(spec, tf.TensorSpec) else spec
+
+
+def _plain(nest: Any) -> Any:
+    """Keras wraps the containers that it tracks, and tf.function does not know the wrappers."""
+    if isinstance(nest, dict):
+        return {key: _plain(item) for key, item in nest.items()}
+    if isinstance(nest, list | tuple):
+        return (list if isinstance(nest, list) else tuple)(map(_plain, nest))
+    return nest
