@@ -52,9 +52,9 @@ def run(
 
     A failed export is a result with the status `failed`. A bad config raises `ExportError`.
     """
-    loaded, import_path = requests.config_file(config, [only] if isinstance(only, str) else only)
+    loaded = requests.config_file(config, [only] if isinstance(only, str) else only)
     page = requests.report_file(report)
-    choices = Choices(force, dry_run, bool(page), import_path)
+    choices = Choices(force, dry_run, bool(page))
     results = run_config(loaded, choices, beam_options, Watcher())
     requests.write_report(results, page)
     return results

@@ -2,6 +2,7 @@
 
 A script sets `TF_USE_LEGACY_KERAS` and then imports TensorFlow, which reads the variable to decide
 where `tensorflow.keras` comes from. Here the decision waits until that package is first imported.
+Only the user decides: tf.Transform, which would set the variable if it were unset, finds it set.
 """
 
 import importlib.machinery
@@ -17,6 +18,8 @@ def reopen_keras_choice() -> None:
 
 class _LegacyKerasFinder:
     def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
+        if name == "tensorflow_transform.keras_lib":
+            os.environ.setdefault("TF_USE_LEGACY_KERAS", "0")
         wanted = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
         if name != "tensorflow.keras" or not wanted:
             return None

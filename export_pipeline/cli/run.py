@@ -30,13 +30,13 @@ def run(options: argparse.Namespace) -> int:
     # Imported late, so that neither --help nor a mistake in the config waits for them.
     from export_pipeline.pipeline import requests
 
-    config, import_path = requests.config_file(options.config, options.only)
+    config = requests.config_file(options.config, options.only)
     report = requests.report_file(options.report)
 
     from export_pipeline.pipeline.job import Choices
     from export_pipeline.pipeline.running import run_config
 
-    choices = Choices(options.force, options.dry_run, bool(report), import_path)
+    choices = Choices(options.force, options.dry_run, bool(report))
     beam_options = options.beam_options + [SHARED_DISK] * options.shared_disk
     with display.live(len(config.exports)) as watcher:
         results = run_config(config, choices, beam_options, watcher)

@@ -37,6 +37,7 @@ def analysed(jobs: Sequence[Job], output: str, beam_options: Sequence[str] = ())
         beam_options,
         dry_run=choices.dry_run,
         force=choices.force,
+        import_path=choices.import_path,
     )
     done = []
     for job, analysis in zip(jobs, analyses, strict=True):

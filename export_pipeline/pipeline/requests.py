@@ -14,10 +14,8 @@ from export_pipeline.storage.locations import AnyLocation
 from export_pipeline.transforms.errors import UsageError
 
 
-def config_file(path: AnyLocation, only: Sequence[str]) -> tuple[Config, tuple[str, ...]]:
-    """A config, and the folders in which its `package.module:function` builders may lie."""
-    config = load_config(os.fspath(path), only=only, remote_glob=storage.glob)
-    return config, (str(Path(paths.absolute(os.fspath(path), Path.cwd())).parent),)
+def config_file(path: AnyLocation, only: Sequence[str]) -> Config:
+    return load_config(os.fspath(path), only=only, remote_glob=storage.glob)
 
 
 def one_export(keys: Mapping[str, Any], model_dir: AnyLocation) -> tuple[Settings, str]:

@@ -33,6 +33,7 @@ def run_config(
             "their own. Set `output` to gs:// or s3://, or if every worker shares this local disk, "
             f"at the same paths, say so with {SHARED_DISK}."
         )
+    choices = replace(choices, import_path=(str(config.folder),))
     jobs = [
         new_job(settings, storage.join(config.output, settings.name), choices)
         for settings in config.exports
