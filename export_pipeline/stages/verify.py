@@ -1,6 +1,5 @@
 """The verify stage: the gate, and then the warm-up requests."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 

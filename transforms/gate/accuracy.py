@@ -97,7 +97,9 @@ def _without_one_hot(labels: Sequence[Array]) -> Sequence[Array]:
 def _as_classes(values: Array) -> Array:
     """Whole numbers as int64, however they were written; other text as `str`."""
     if values.dtype.kind in "OSU":
-        texts = [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values.flat]
+        texts = [
+            v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values.flat
+        ]
         values = np.array(texts, dtype=str).reshape(values.shape)
     try:
         numbers = values.astype(np.float64)

@@ -18,6 +18,8 @@ from export_pipeline.transforms.gate.subject import (
     Loader,
     Outcome,
     Subject,
+    answered,
+    first_error,
     session_config,
 )
 from export_pipeline.transforms.gate.views import OUT_OF_REACH
@@ -60,6 +62,7 @@ class _Check:
         self._trial, self._source = trial, source
         self._report = Report("outputs" if trial.compares else "load")
         self._wanted: list[Outcome] = []
+        self._source_ms: float | None = None
 
     @property
     def _calls(self) -> list[Call]:
@@ -75,7 +78,8 @@ class _Check:
                 if not report.failures:
                     step(result)
         if trial.compares and not report.failures:
-            self._account_for_gaps()
+            report.account_for_gaps(self._wanted)
+            report.account_for_label(trial.label, trial.limits)
         return report
 
     def _plan(self) -> None:
@@ -89,18 +93,17 @@ class _Check:
             for name, own in source.signatures.items()
             for output in endpoints(source.model.signatures[own].outputs)
         )
+        if (error := source.load_error("cpp")) and source.load_error("python"):
+            raise ExportError(f"The source itself loads in neither loader: {error}")
         rounds = None if trial.compares else 1
         plan = plan_calls(
             source.model, trial.samples, trial.label, source.signatures, source.probes, rounds
         )
         if trial.compares and not trial.samples:
             plan.refuse_unchecked()
-        report.calls, report.unchecked = plan.calls, plan.unchecked
-        report.warnings += [
-            f"{name} was NOT checked: it accepts no generated input ({complaint}). "
-            "Give it a file of its own under `samples`."
-            for name, complaint in plan.unchecked.items()
-        ]
+        report.calls = plan.calls
+        for name, complaint in plan.unchecked.items():
+            report.leave_unchecked(name, complaint)
         report.warnings += [
             f"{name} was checked on generated inputs, as the samples do not fit it: {reason}"
             for name, reason in plan.unfitted.items()
@@ -110,9 +113,9 @@ class _Check:
     def _run_source(self, _: Subject) -> None:
         source, report = self._source, self._report
         self._wanted = source.answer(self._calls)
-        if complaint := _first_error(self._wanted):
+        if complaint := first_error(self._wanted):
             in_python = source.answer(self._calls, "python")
-            if len(_answered(in_python)) > len(_answered(self._wanted)):
+            if len(answered(in_python)) > len(answered(self._wanted)):
                 self._wanted = in_python
                 report.skipped["cpp"] = f"The source answers only in Python ({complaint})."
         for call, outcome in zip(self._calls, self._wanted, strict=True):
@@ -130,7 +133,9 @@ class _Check:
         if not (live := self._trial.live) or not self._trial.compares:
             return
         recorded = LiveAnswers(live.answers)
-        if live.traced == self._trial.source and recorded.begin(self._calls, self._source.signatures):
+        if live.traced == self._trial.source and recorded.begin(
+            self._calls, self._source.signatures
+        ):
             verdict = recorded.judge(self._source.model, self._wanted, live.limits)
         else:
             self._source.unload()
@@ -143,28 +148,27 @@ class _Check:
         ]
 
     def _run_cpp(self, result: Subject) -> None:
-        if error := _load_error(result, "cpp"):
+        if error := result.load_error("cpp"):
             self._report.failures.append(_cannot("load", "cpp", error))
             return
         self._record("cpp", self._wanted, result.answer(self._calls))
         timed = self._timed_call()
         if timed and self._source_ms and (result_ms := result.milliseconds(timed)):
             self._report.latency = Latency(timed.signature, timed.rows, self._source_ms, result_ms)
+            self._report.warnings += self._report.latency.warnings()
 
     def _run_python(self, result: Subject) -> None:
         """The source's answers from the C++ loader serve here too, until they show a fault."""
-        load_error = _load_error(result, "python")
-        got = [load_error] * len(self._calls) if load_error else result.answer(self._calls, "python")
+        load_error = result.load_error("python")
+        got = result.answer(self._calls, "python")
         result.unload()
         if not load_error and not self._judge("python", self._wanted, got)[1]:
             self._record("python", self._wanted, got)
             return
-        if source_error := _load_error(self._source, "python"):
-            again: list[Outcome] = [source_error] * len(self._calls)
-        else:
-            again = self._source.answer(self._calls, "python")
+        source_error = self._source.load_error("python")
+        again = self._source.answer(self._calls, "python")
         self._source.unload()
-        if complaint := source_error or _first_error(again):
+        if complaint := source_error or first_error(again):
             self._report.skipped["python"] = f"The source fails there too ({complaint})."
         if load_error and not source_error:
             self._report.failures.append(_cannot("load", "python", load_error))
@@ -180,17 +184,17 @@ class _Check:
         """So far a view has stood in for the result, and it is the real files that get served."""
         if not result.is_view:
             return
-        answered = [self._calls[position] for position in _answered(self._wanted)]
+
         try:
             with CppModel(self._trial.result, session_config(self._trial.soft_placement)) as loaded:
-                for call in answered[:1]:
+                for call in self._answered_calls()[:1]:
                     loaded.run(call.signature, call.inputs)
         except LoaderError as error:
             self._report.failures.append(_cannot("run", "cpp", error))
 
     def _record(self, loader: Loader, wanted: list[Outcome], got: list[Outcome]) -> None:
         verdict, failures = self._judge(loader, wanted, got)
-        if _answered(got) or not self._calls:
+        if answered(got) or not self._calls:
             self._report.loaders.append(loader)
         if verdict:
             self._report.verdicts[loader] = verdict
@@ -215,65 +219,18 @@ class _Check:
         where = "" if loader == "cpp" else f"Only in {LOADER_NAMES[loader]}: "
         return verdict, [where + failure for failure in verdict.failures]
 
+    def _answered_calls(self) -> list[Call]:
+        return [self._calls[position] for position in answered(self._wanted)]
+
     def _timed_call(self) -> Call | None:
         """The first request to the main signature."""
         if not self._trial.compares or "cpp" in self._report.skipped:
             return None
-        answered = (self._calls[position] for position in _answered(self._wanted))
         return min(
-            answered, key=lambda c: (not c.origin, c.signature != "serving_default"), default=None
+            self._answered_calls(),
+            key=lambda c: (not c.origin, c.signature != "serving_default"),
+            default=None,
         )
-
-    def _account_for_gaps(self) -> None:
-        """Nothing failed. Makes sure that this is not because nothing was compared."""
-        trial, report = self._trial, self._report
-        figures = report.verdicts["cpp"].figures
-        if not any(figure.measured for figure in figures):
-            why = _first_error(self._wanted) or "every output is empty, NaN or infinite"
-            raise ExportError(
-                f"The source gives no answer that can be compared ({why}). Check its weights, "
-                "and set `samples` to a file of real rows."
-            )
-        for call, outcome in zip(self._calls, self._wanted, strict=True):
-            if call.signature not in {*report.unchecked, *(f.signature for f in figures)}:
-                report.unchecked[call.signature] = str(outcome)
-                report.warnings.append(
-                    f"{call.signature} was NOT checked: the source itself fails ({outcome})."
-                )
-        report.warnings += [
-            f"Output {f.output!r} of {f.signature} had no finite value to compare."
-            for f in figures
-            if not f.measured
-        ]
-        if trial.label and not report.accuracy:
-            problem = (
-                f"No output predicts the label {trial.label!r}, so there is no accuracy. Labels "
-                "must be class numbers from 0, one-hot rows, or class names that the model gives."
-            )
-            if trial.limits.max_accuracy_drop is not None:
-                raise ExportError(problem)
-            report.warnings.append(problem)
-        if (latency := report.latency) and latency.is_slower:
-            report.warnings.append(
-                f"The result is slower than the source on this host: {latency.result_ms:.3g} ms "
-                f"against {latency.source_ms:.3g} ms for {latency.signature}."
-            )
-
-
-def _answered(outcomes: Sequence[Outcome]) -> list[int]:
-    return [n for n, outcome in enumerate(outcomes) if not isinstance(outcome, LoaderError)]
-
-
-def _first_error(outcomes: Sequence[Outcome]) -> LoaderError | None:
-    return next((outcome for outcome in outcomes if isinstance(outcome, LoaderError)), None)
-
-
-def _load_error(subject: Subject, loader: Loader) -> LoaderError | None:
-    try:
-        subject.load(loader)
-    except LoaderError as error:
-        return error
-    return None
 
 
 def _cannot(do: str, loader: Loader, error: LoaderError) -> str:
@@ -290,4 +247,5 @@ def _paths_in(calls: Sequence[Call]) -> list[str]:
     """A model may read the files that its requests name. Returns what their paths start with."""
     texts = [a for call in calls if call.origin for a in call.inputs.values() if a.dtype == object]
     named = [a for a in texts if a.size and os.path.isfile(a.flat[0])]  # noqa: PTH113
-    return [os.fsdecode(os.path.commonprefix([p for a in named for p in a.flat]))] if named else []
+    paths = [path for array in named for path in array.flat]
+    return [os.fsdecode(os.path.commonprefix(paths))] if paths else []  # noqa: RUF071

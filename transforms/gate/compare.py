@@ -87,7 +87,9 @@ def compare(
     return verdict
 
 
-def _mismatches(signature: str, source: Sequence[Answer], result: Sequence[Answer]) -> Iterator[str]:
+def _mismatches(
+    signature: str, source: Sequence[Answer], result: Sequence[Answer]
+) -> Iterator[str]:
     for wanted, got in zip(source, result, strict=True):
         if set(wanted) != set(got):
             yield f"{signature} gives the outputs {sorted(got)}, not {sorted(wanted)}."
@@ -122,7 +124,7 @@ class _Output:
             error, what = difference.error, "top classes"
             same, total = self._top_classes(difference.scale, is_labelled)
         else:
-            same, total, what = np.count_nonzero(source == result), source.size, "values"
+            same, total, what = measures.count(source == result), source.size, "values"
         agreement = float(same / total) if total else None
         if agreement is not None and agreement < self._agreement_limit:
             verdict.failures.append(

@@ -14,7 +14,7 @@ from export_pipeline.transforms.gate.usage import Usage
 Shape = tuple[int, ...]
 Draw = Callable[[np.random.Generator, Shape], NDArray[Any]]
 
-_WORDS = [word.encode() for word in "the a good bad not film city red 1 20 is very".split()]
+_WORDS = [b"the", b"a", b"is", b"not", b"very", b"good", b"bad", b"red", b"city", b"1", b"20"]
 _UNKNOWN_SHARE = 0.1
 _IMAGE_DECODERS = {"DecodeImage", "DecodeJpeg", "DecodePng"}
 
@@ -37,13 +37,16 @@ def ladder(name: str, dtype: tf.DType, usage: Usage, vocabularies: list[list[Any
 
 
 def _text_ladder(usage: Usage, vocabularies: list[list[Any]]) -> list[Draw]:
+    numbers = _each(lambda random: b"%d" % random.integers(1, 8))
+    if usage.ops & _IMAGE_DECODERS:
+        return [_each(_picture)]
+    if "StringToNumber" in usage.ops:
+        return [numbers]
     words = vocabularies or [_WORDS]
     draws = [_keys(words, unknown=b"unheard-of"), _keys(words)]
     if usage.ops & {"StringSplit", "StringSplitV2"}:
         draws = [*map(_sentences, draws), *draws]
-    if usage.ops & _IMAGE_DECODERS:
-        draws.insert(0, _each(_picture))
-    return [*draws, _each(lambda random: b"%d" % random.integers(1, 8))]
+    return [*draws, numbers]
 
 
 def _normal(random: np.random.Generator, shape: Shape) -> NDArray[Any]:
@@ -80,8 +83,8 @@ def _keys(vocabularies: Sequence[Sequence[Any]], unknown: Any = None) -> Draw:
     def pick(random: np.random.Generator) -> Any:
         if unknown is not None and random.random() < _UNKNOWN_SHARE:
             return unknown
-        keys = vocabularies[random.integers(len(vocabularies))]
-        return keys[random.integers(len(keys))]
+        keys = vocabularies[int(random.integers(len(vocabularies)))]
+        return keys[int(random.integers(len(keys)))]
 
     return _each(pick)
 

@@ -48,14 +48,10 @@ class Recipe:
     """For each slot, which draw of its ladder to use."""
 
 
-class NotAcceptedError(LoaderError):
-    """The model rejected everything that was tried; this is its first complaint."""
-
-
 def generate(
     usages: Usages, inputs: Mapping[str, Endpoint], ask: Callable[[Arrays], Arrays | LoaderError]
 ) -> list[Arrays]:
-    """Requests that `ask` answers, if possible without NaNs. Raises `NotAcceptedError`."""
+    """Requests that `ask` answers, if possible without NaNs. Raises its first complaint if none."""
     return _Search(_Maker(usages, inputs), ask).run()
 
 
@@ -85,7 +81,9 @@ class _Maker:
         """Equal for recipes that differ only in sizes that this signature does not use."""
         features = (p.feature for parsed in self._features.values() for p in parsed.values())
         length = recipe.length if any(feature.shape is None for feature in features) else 0
-        shapes, indices = recipe.layout.arrange(Sizes(recipe.batch or 5, recipe.length, recipe.rank))
+        shapes, indices = recipe.layout.arrange(
+            Sizes(recipe.batch or 5, recipe.length, recipe.rank)
+        )
         return length, tuple(shapes.items()), tuple(indices), recipe.batch is None
 
     def requests(self, recipe: Recipe) -> Iterator[Arrays]:
@@ -140,7 +138,7 @@ class _Search:
                     with_nans = with_nans or recipe
             if with_nans:
                 return list(self._maker.requests(with_nans))
-        raise NotAcceptedError(self._complaints[0] if self._complaints else "they would be huge")
+        raise self._complaints[0] if self._complaints else LoaderError("they would be too large")
 
     def _is_clean(self, recipe: Recipe) -> bool | None:
         """Whether the answers are free of NaNs; None if the model rejects a request."""
@@ -164,7 +162,9 @@ class _Search:
         inputs = self._maker.inputs
         ranks = _RANKS if any(endpoint.shape is None for endpoint in inputs.values()) else (1,)
         axes = (layouts(inputs), _BATCHES, _LENGTHS, ranks)
-        ordered = sorted(itertools.product(*map(enumerate, axes)), key=lambda p: sum(n for n, _ in p))
+        ordered = sorted(
+            itertools.product(*map(enumerate, axes)), key=lambda p: sum(n for n, _ in p)
+        )
         pending = [Recipe(*(value for _, value in point), {}) for point in ordered]  # type: ignore[call-arg, arg-type]
         tried, hinted = set(), set[int]()
         while pending:

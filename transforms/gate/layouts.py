@@ -44,7 +44,7 @@ class Layout:
     def arrange(self, sizes: Sizes) -> tuple[dict[str, Shape], dict[str, NDArray[Any]]]:
         """The shape of each input that holds values, and the whole of each that holds indices."""
         shapes = {name: _shape(endpoint, sizes) for name, endpoint in self.inputs.items()}
-        indices = {}
+        indices: dict[str, NDArray[Any]] = {}
         for sparse in self.sparse:
             dense = (sizes.batch, *[sizes.length] * (sparse.rank - 1))
             indices[sparse.indices] = np.argwhere(np.ones(dense, bool))

@@ -69,7 +69,10 @@ class Limits:
         pairs = list(outputs)
         names = sorted({output for _, output in pairs})
         known = [*names, *(f"{signature}/{output}" for signature, output in pairs)]
-        for setting, limit in (("max_error", self.max_error), ("min_agreement", self.min_agreement)):
+        for setting, limit in (
+            ("max_error", self.max_error),
+            ("min_agreement", self.min_agreement),
+        ):
             for name in limit if isinstance(limit, Mapping) else ():
                 if name not in known:
                     near = difflib.get_close_matches(name, known, n=1)

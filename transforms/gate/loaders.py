@@ -160,7 +160,7 @@ class PythonModel(LoadedModel):
 
 def dense_arrays(outputs: Mapping[str, Any]) -> Arrays:
     """What an eager function returned, under the names that `endpoints` gives."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in outputs.items():
         if isinstance(value, tf.SparseTensor):
             flat |= {f"{name}_{part}": getattr(value, part) for part in SPARSE_PARTS}

@@ -31,6 +31,10 @@ class FloatDifference:
     changed_masks: int
 
 
+def count(marks: Array) -> int:
+    return int(np.count_nonzero(marks))
+
+
 def is_float(array: Array) -> bool:
     return array.dtype.kind in "fc" or array.dtype == ml_dtypes.bfloat16
 
@@ -56,9 +60,9 @@ def float_difference(source: Array, result: Array, limit: float) -> FloatDiffere
         # Against all zeros there is no scale, and any difference is as good as unbounded.
         error=min(worst / max(scale, 1e-30), 1e30) if wanted.size else None,
         scale=scale,
-        new_non_finite=np.count_nonzero(~result_finite & ~same),
-        lost_non_finite=np.count_nonzero(~finite & result_finite),
-        changed_masks=np.count_nonzero(gaps[masked] > tolerance),
+        new_non_finite=count(~result_finite & ~same),
+        lost_non_finite=count(~finite & result_finite),
+        changed_masks=count(gaps[masked] > tolerance),
     )
 
 
@@ -110,4 +114,4 @@ def top_class_counts(source: Array, result: Array, margin: float) -> tuple[int, 
     tied = source >= source.max(axis=1, keepdims=True) - margin
     counted = ~((tied.sum(axis=1) > 1) & tied[rows, picks])
     same = picks == source.argmax(axis=1)
-    return np.count_nonzero(same & counted), np.count_nonzero(counted)
+    return count(same & counted), count(counted)

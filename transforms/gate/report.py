@@ -1,13 +1,16 @@
 """What the gate found."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.calls import Call
-from export_pipeline.transforms.gate.compare import Verdict
+from export_pipeline.transforms.gate.compare import Limits, Verdict
+from export_pipeline.transforms.gate.subject import Outcome, first_error
 
 # Timings of one model differ by this much from run to run.
-_SLOWER_RATIO, _SLOWER_MS = 1.2, 0.2
+_SLOWER_RATIO, _SLOWER_MS = 1.25, 0.2
 
 
 @dataclass(frozen=True)
@@ -19,9 +22,13 @@ class Latency:
     source_ms: float
     result_ms: float
 
-    @property
-    def is_slower(self) -> bool:
-        return self.result_ms > max(self.source_ms * _SLOWER_RATIO, self.source_ms + _SLOWER_MS)
+    def warnings(self) -> list[str]:
+        if self.result_ms <= max(self.source_ms * _SLOWER_RATIO, self.source_ms + _SLOWER_MS):
+            return []
+        return [
+            f"The result is slower than the source on this host: {self.result_ms:.3g} ms "
+            f"against {self.source_ms:.3g} ms for {self.signature} at batch {self.rows}."
+        ]
 
 
 @dataclass
@@ -52,6 +59,44 @@ class Report:
     @property
     def accuracy(self) -> dict[str, Any] | None:
         return next((v.accuracy for v in self.verdicts.values() if v.accuracy), None)
+
+    def account_for_gaps(self, source_outcomes: Sequence[Outcome]) -> None:
+        """Nothing failed. Makes sure that this is not because nothing was compared."""
+        figures = self.verdicts["cpp"].figures
+        if not any(figure.measured for figure in figures):
+            why = first_error(source_outcomes) or "every output is empty, NaN or infinite"
+            raise ExportError(
+                f"The source gives no answer that can be compared ({why}). Check its weights, "
+                "and set `samples` to a file of real rows."
+            )
+        compared = {figure.signature for figure in figures}
+        for call, outcome in zip(self.calls, source_outcomes, strict=True):
+            if call.signature not in compared and call.signature not in self.unchecked:
+                why = str(outcome) if isinstance(outcome, Exception) else "it has no outputs"
+                self.leave_unchecked(call.signature, why)
+        self.warnings += [
+            f"Output {figure.output!r} of {figure.signature} had no finite value to compare."
+            for figure in figures
+            if not figure.measured
+        ]
+
+    def account_for_label(self, label: str | None, limits: Limits) -> None:
+        if not label or self.accuracy:
+            return
+        problem = (
+            f"No output predicts the label {label!r}, so there is no accuracy. Labels must be "
+            "class numbers from 0, one-hot rows, or class names that the model gives."
+        )
+        if limits.max_accuracy_drop is not None:
+            raise ExportError(problem)
+        self.warnings.append(problem)
+
+    def leave_unchecked(self, signature: str, why: str) -> None:
+        self.unchecked[signature] = why
+        self.warnings.append(
+            f"{signature} was NOT checked: the source gave no answer to generated inputs ({why}). "
+            "Give it a file of its own under `samples`."
+        )
 
     def to_json(self) -> dict[str, Any]:
         """The manifest's `gate` section."""

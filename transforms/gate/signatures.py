@@ -42,8 +42,7 @@ def as_array(value: Any, dtype: tf.DType) -> NDArray[Any]:
     if dtype != tf.string:
         return np.asarray(value, dtype.as_numpy_dtype)
     texts = np.array(value, dtype=object)
-    texts.flat = [tf.compat.as_bytes(text) for text in texts.flat]
-    return texts
+    return np.array([tf.compat.as_bytes(text) for text in texts.flat], object).reshape(texts.shape)
 
 
 def _shape_of(info: Any) -> tuple[int | None, ...] | None:

@@ -27,7 +27,9 @@ LOADER_NAMES: dict[Loader, str] = {"cpp": "the C++ loader", "python": "the Pytho
 Outcome = Arrays | LoaderError
 """The answer to a call, or why there is none."""
 
-_TIMED_RUNS, _TIMING_SECONDS = 7, 1.0
+# Timing stops once it has this many runs in this many seconds. The first run also optimises
+# the graph, so there are always two.
+_ENOUGH_TIMING = ((30, 0.0), (6, 0.05), (2, 1.0))
 _WORTH_COLLECTING = 32 << 20
 
 
@@ -44,6 +46,7 @@ class Subject:
         self._is_random = views.fix_randomness(self.model)
         self._loaded: LoadedModel | None = None
         self._loader: Loader = "cpp"
+        self._load_errors: dict[Loader, LoaderError] = {}
         self._used = False
         self._seconds: dict[object, list[float]] = collections.defaultdict(list)
 
@@ -83,9 +86,7 @@ class Subject:
         """Makes the calls in order. If the model does not load, that is the outcome of each."""
         if self._used and self.remembers:
             self.unload()
-        try:
-            self.load(loader)
-        except LoaderError as error:
+        if error := self.load_error(loader):
             return [error] * len(calls)
         progress = Progress(f"running the {self._role} in {LOADER_NAMES[loader]}", len(calls))
         outcomes = []
@@ -108,8 +109,7 @@ class Subject:
     def milliseconds(self, call: "Call") -> float | None:
         """The C++ loader's best time for a call of this form. Earlier calls count as runs."""
         times = self._seconds["cpp", call.form]
-        # The first run also optimises the graph, so there are always two.
-        while len(times) < 2 or (len(times) < _TIMED_RUNS and sum(times[1:]) < _TIMING_SECONDS):
+        while not any(len(times) >= n and sum(times[1:]) >= s for n, s in _ENOUGH_TIMING):
             if isinstance(self.attempt(call), LoaderError):
                 return None
         return min(times) * 1000
@@ -121,6 +121,15 @@ class Subject:
             loaded = CppModel(self._folder, self._config) if is_cpp else PythonModel(self._folder)
             self._loaded, self._loader = loaded, loader
         return self._loaded
+
+    def load_error(self, loader: Loader) -> LoaderError | None:
+        """Loads the model, or says why that fails. A failure is not tried again."""
+        if loader not in self._load_errors:
+            try:
+                self.load(loader)
+            except LoaderError as error:
+                self._load_errors[loader] = error
+        return self._load_errors.get(loader)
 
     def unload(self) -> None:
         if self._loaded:
@@ -145,6 +154,15 @@ class Subject:
     def _weight_bytes(self) -> int:
         files = [self.model.file, *self.model.folder.glob("variables/*")]
         return sum(file.stat().st_size for file in files)
+
+
+def answered(outcomes: Sequence[Outcome]) -> list[int]:
+    """The positions of the outcomes that are answers."""
+    return [n for n, outcome in enumerate(outcomes) if not isinstance(outcome, LoaderError)]
+
+
+def first_error(outcomes: Sequence[Outcome]) -> LoaderError | None:
+    return next((outcome for outcome in outcomes if isinstance(outcome, LoaderError)), None)
 
 
 def session_config(soft_placement: bool) -> tf.compat.v1.ConfigProto | None:

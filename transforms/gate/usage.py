@@ -15,6 +15,7 @@ from export_pipeline.transforms.gate.signatures import Endpoint
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Ref
 from export_pipeline.transforms.graph.flow import GATHERS, VARIABLES, Flows, Place, Use
+from export_pipeline.transforms.passes.origins import origins
 from export_pipeline.transforms.savedmodel.model import SavedModel
 
 _PARSERS = ("ParseExample", "ParseExampleV2", "ParseSingleExample")
@@ -61,7 +62,7 @@ class Usages:
         return self.of(Place(self.model.program.top, Ref.parse(endpoint.tensor)))
 
     def of(self, start: Place) -> Usage:
-        usage, rows, bounds = Usage(), [], []
+        usage, rows, bounds = Usage(), list[int](), list[int]()
         for use in self._uses(start):
             body, node, position = use
             inputs = [Place(body, ref) for ref in body.inputs(node)]
@@ -81,18 +82,11 @@ class Usages:
 
     def origins(self, place: Place) -> list[Place]:
         """The tensors that this one is passed on from: constants, variables, tables, ops."""
-        found, seen, pending = [], set(), [place]
-        while pending:
-            if (place := pending.pop()) not in seen:
-                seen.add(place)
-                pending += (sources := self.flows.sources(place))
-                if not sources and place.ref.node in place.body.nodes:
-                    found.append(place)
-        return found
+        return [one for one in origins(self.flows, place) if one.ref.node in one.body.nodes]
 
     def constant(self, place: Place) -> NDArray[Any] | None:
-        origins = self.origins(place)
-        return origins[0].body.constant(origins[0].ref) if len(origins) == 1 else None
+        found = self.origins(place)
+        return found[0].body.constant(found[0].ref) if len(found) == 1 else None
 
     def _uses(self, start: Place) -> Iterator[Use]:
         seen, pending = {start}, [start]

@@ -18,24 +18,10 @@ from export_pipeline.transforms.gate.effects import CLOCK, is_random
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Ref
 from export_pipeline.transforms.passes.devices import place
+from export_pipeline.transforms.passes.files import READS
 from export_pipeline.transforms.savedmodel.model import INIT_COLLECTIONS, SERVE, SavedModel
 
 OUT_OF_REACH = "/outside-the-export/"
-
-# Which of the op's inputs holds the path.
-_FILE_READERS = {
-    "ReadFile": 0,
-    "MatchingFiles": 0,
-    "InitializeTableFromTextFile": 1,
-    "InitializeTableFromTextFileV2": 1,
-    "TextLineDataset": 0,
-    "TFRecordDataset": 0,
-    "TFRecordDatasetV2": 0,
-    "FixedLengthRecordDataset": 0,
-    "FixedLengthRecordDatasetV2": 0,
-    "CSVDataset": 0,
-    "CSVDatasetV2": 0,
-}
 
 
 def write_view(model: SavedModel, view: Path) -> None:
@@ -84,17 +70,22 @@ def confine_files(model: SavedModel, allowed: Iterable[str]) -> bool:
     not ours to move, so each path is checked as the op receives it, however it was computed.
     """
     readers = [
-        (body, node)
+        (body, node, position)
         for body, node in model.program.nodes(model.serving_reach())
-        if node.op in _FILE_READERS
+        for position in READS.get(node.op, ())
     ]
     choices = "|".join(_literal(prefix) for prefix in allowed)
-    for body, node in readers:
-        position = _FILE_READERS[node.op]
+    for body, node, position in readers:
         path = body.inputs(node)[position]
         for pattern, rewrite in (("^", OUT_OF_REACH), (f"^{OUT_OF_REACH}({choices})", r"\1")):
-            attrs = {"pattern": pattern, "rewrite": rewrite, "replace_global": False}
-            path = body.add("StaticRegexReplace", "confine_files", [path], **attrs)
+            path = body.add(
+                "StaticRegexReplace",
+                "confine_files",
+                [path],
+                pattern=pattern,
+                rewrite=rewrite,
+                replace_global=False,
+            )
         body.set_input(node, position, path)
     return bool(readers)
 

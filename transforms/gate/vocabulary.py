@@ -44,7 +44,9 @@ class Vocabularies:
         return []
 
     def _column(self, initializer: Use, path: Place) -> list[Any]:
-        files = [self._files[origin] for origin in self._usages.origins(path) if origin in self._files]
+        files = [
+            self._files[origin] for origin in self._usages.origins(path) if origin in self._files
+        ]
         lines = _lines(files[0]) if files else []
         index = ops.attr(initializer.node, "key_index").i
         if index < 0:

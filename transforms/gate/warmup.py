@@ -28,7 +28,9 @@ def write_warmup(model: SavedModel, calls: Sequence[Call], config: Any = None) -
     """
     file = model.folder / WARMUP_FILE
     firsts = {call.signature: call for call in reversed(calls) if not call.generated}
-    chosen = [call for _, call in sorted(firsts.items()) if not changes_state(model, call.signature)]
+    chosen = [
+        call for _, call in sorted(firsts.items()) if not changes_state(model, call.signature)
+    ]
     if not any(call.origin for call in calls):
         chosen = []
     if not chosen and not file.exists():

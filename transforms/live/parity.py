@@ -1,0 +1,249 @@
+"""The gate as a test helper."""
+
+import copy
+import inspect
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from export_pipeline.transforms.gate import measures
+from export_pipeline.transforms.gate.calls import Call
+from export_pipeline.transforms.gate.compare import Limits, compare
+from export_pipeline.transforms.gate.limits import Limit
+from export_pipeline.transforms.gate.loaders import dense_arrays
+from export_pipeline.transforms.gate.signatures import Arrays
+from export_pipeline.transforms.samples.feeds import read_batches
+from export_pipeline.transforms.samples.specs import InputSpec
+
+_BARE = "output_0"
+
+
+def assert_parity(
+    source: Any,
+    target: Any,
+    samples: Any,
+    *,
+    max_error: Limit = None,
+    min_agreement: Limit = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    label: str | None = None,
+    max_accuracy_drop: float | None = None,
+) -> None:
+    """Raises `AssertionError` unless `target` answers `samples` as `source` does.
+
+    Args:
+        source, target: callables, Keras models, modules with one `tf.function`, loaded
+            SavedModels, or paths of SavedModels.
+        samples: one batch (an array, a dict of named inputs, or a tuple of arguments), a list or
+            dataset of batches, or the path of a sample file.
+        max_error: bounds max|target - source| / max|source| for each float output. The default is
+            1e-5, or no bound if `atol` or `rtol` is given.
+        min_agreement: bounds the share of equal values and of equal top classes. The default is 1.
+        atol, rtol: bound each float, as |target - source| <= atol + rtol * |source|.
+        label, max_accuracy_drop: the entry of each dict that holds its labels, and a bound.
+    """
+    __tracebackhide__ = True
+    if max_accuracy_drop is not None and not label:
+        raise ValueError("max_accuracy_drop needs a label.")
+    functions = _function_of(source), _function_of(target)
+    calls, wanted, got = [], [], []
+    for batch, labels in _batches(samples, label, functions):
+        before, after = _aligned(*(_answer(function, batch) for function in functions))
+        calls.append(Call("", {}, labels))
+        wanted.append(before)
+        got.append(after)
+    if not calls:
+        raise ValueError("There are no samples, so nothing was compared.")
+
+    is_elementwise = atol is not None or rtol is not None
+    limits = Limits(max_error, min_agreement, max_accuracy_drop)
+    if is_elementwise:
+        limits = Limits(max_error, min_agreement, max_accuracy_drop, default_error=math.inf)
+    limits.check_names(("", name) for name in wanted[0])
+    verdict = compare(calls, wanted, got, limits)
+    failures = verdict.failures
+    if is_elementwise and verdict.figures:
+        failures += _elementwise_failures(wanted, got, atol or 0.0, rtol or 0.0)
+    if max_accuracy_drop is not None and not verdict.accuracy:
+        failures.append(f"No output predicts the label {label!r}.")
+    if not failures and not any(figure.measured for figure in verdict.figures):
+        failures.append("The source gives no finite value, so nothing was compared.")
+    if failures:
+        raise AssertionError("\n  ".join(["The target does not answer as the source:", *failures]))
+
+
+def _function_of(model: Any) -> Callable[..., Any]:
+    if isinstance(model, str | os.PathLike):
+        model = tf.saved_model.load(os.fspath(model))
+    if callable(model):
+        return model
+    functions = dict(getattr(model, "signatures", {})) or {
+        name: value
+        for name, value in inspect.getmembers_static(model)
+        if isinstance(value, tf.types.experimental.PolymorphicFunction)
+    }
+    name = "serving_default" if "serving_default" in functions else None
+    if not name and len(functions) != 1:
+        raise TypeError(
+            f"{type(model).__name__} is not callable and has {len(functions)} functions "
+            f"{sorted(functions)}. Pass the one to compare."
+        )
+    name = name or next(iter(functions))
+    is_signature = name in getattr(model, "signatures", {})
+    return _Signature(model, name) if is_signature else getattr(model, name)
+
+
+class _Signature:
+    """Keeps the loaded model alive, without which its signature loses its variables."""
+
+    def __init__(self, model: Any, name: str) -> None:
+        self._model, self._function = model, model.signatures[name]
+        self.specs: dict[str, tf.TensorSpec] = self._function.structured_input_signature[1]
+
+    def __call__(self, *values: Any, **named: Any) -> Any:
+        named |= dict(zip(self.specs, values, strict=False))
+        dtypes = {name: spec.dtype for name, spec in self.specs.items()}
+        return self._function(
+            **{k: tf.convert_to_tensor(v, dtypes.get(k)) for k, v in named.items()}
+        )
+
+
+def _batches(
+    samples: Any, label: str | None, functions: Sequence[Any]
+) -> Iterator[tuple[Any, Any]]:
+    """Each batch of inputs, with its labels or None."""
+    if isinstance(samples, str | os.PathLike):
+        yield from _file_batches(os.fspath(samples), label, functions)
+        return
+    if isinstance(samples, list):
+        # A list of numbers, texts or lists is one array, written out.
+        is_several = all(isinstance(s, Mapping | tuple) or hasattr(s, "shape") for s in samples)
+    else:
+        is_several = isinstance(samples, tf.data.Dataset | Iterator)
+    for batch in samples if is_several else [samples]:
+        if not label:
+            yield batch, None
+        elif isinstance(batch, Mapping) and label in batch:
+            inputs = {name: value for name, value in batch.items() if name != label}
+            yield inputs, np.atleast_1d(batch[label])
+        else:
+            raise ValueError(f"The samples have no label {label!r}. Give dicts that hold it.")
+
+
+def _file_batches(
+    path: str, label: str | None, functions: Sequence[Any]
+) -> Iterator[tuple[Any, Any]]:
+    if specs := _specs_of(functions[0]) or _specs_of(functions[1]):
+        yield from ((batch.inputs, batch.labels) for batch in read_batches(path, specs, label))
+    elif path.lower().endswith(".npz"):
+        with np.load(path) as arrays:
+            yield from _batches(dict(arrays), label, functions)
+    else:
+        raise ValueError(f"Neither model has an input signature by which to read {path}.")
+
+
+def _specs_of(function: Any) -> dict[str, InputSpec]:
+    """The inputs of a signature, a `tf.function` or a Keras model; empty if they are unknown."""
+    if isinstance(function, _Signature):
+        named = function.specs
+    elif _is_keras(function):
+        named = {one.name: one for one in getattr(function, "inputs", None) or ()}
+    else:
+        traced = function if hasattr(function, "input_signature") else function.__call__
+        specs = getattr(traced, "input_signature", None) or ()
+        is_flat = specs and all(isinstance(spec, tf.TensorSpec) for spec in specs)
+        names = inspect.signature(traced).parameters if is_flat else ()
+        named = dict(zip(names, specs, strict=False))
+    return {
+        name: InputSpec(
+            np.dtype(tf.as_dtype(one.dtype).as_numpy_dtype),
+            None if (shape := tf.TensorShape(one.shape)).rank is None else tuple(shape.as_list()),
+        )
+        for name, one in named.items()
+    }
+
+
+def _is_keras(function: Any) -> bool:
+    return hasattr(function, "get_config") and hasattr(function, "call")
+
+
+def _answer(function: Callable[..., Any], batch: Any) -> Arrays:
+    batch = _fresh(batch)
+    if isinstance(batch, tuple):
+        outputs = function(list(batch)) if _is_keras(function) else function(*batch)
+    elif not isinstance(batch, Mapping):
+        outputs = function(batch)
+    elif _is_keras(function):
+        outputs = function(next(iter(batch.values())) if len(batch) == 1 else batch)
+    else:
+        outputs = function(**batch) if _takes(function, batch) else function(batch)
+    return dense_arrays(dict(_named(outputs, "")))
+
+
+def _fresh(batch: Any) -> Any:
+    """A copy, so that a function which writes to its input does not change the other's."""
+    if isinstance(batch, Mapping):
+        return {name: _fresh(value) for name, value in batch.items()}
+    if isinstance(batch, tuple):
+        return tuple(map(_fresh, batch))
+    if isinstance(batch, list):
+        array = np.array(batch)
+        return array.astype(np.float32) if array.dtype == np.float64 else array
+    return copy.copy(batch) if isinstance(batch, np.ndarray) else batch
+
+
+def _takes(function: Callable[..., Any], named: Mapping[str, Any]) -> bool:
+    """Whether these are the function's arguments, rather than its one argument."""
+    try:
+        inspect.signature(function).bind(**named)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _named(outputs: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Outputs under the names that an export gives them."""
+    if isinstance(outputs, Mapping):
+        for key, value in outputs.items():
+            yield from _named(value, f"{name}.{key}" if name else str(key))
+    elif isinstance(outputs, tuple | list):
+        for position, value in enumerate(outputs):
+            yield from _named(value, f"{name}.{position}" if name else f"output_{position}")
+    else:
+        yield name or _BARE, outputs
+
+
+def _aligned(before: Arrays, after: Arrays) -> tuple[Arrays, Arrays]:
+    """Live models need not share an interface: a bare output has no name, and widths may differ."""
+    if len(before) == len(after) == 1 and _BARE in (*before, *after):
+        name = next(iter(after if _BARE in before else before))
+        before, after = ({name: next(iter(side.values()))} for side in (before, after))
+    for name in before.keys() & after.keys():
+        pair = before[name], after[name]
+        if all(map(measures.is_float, pair)):
+            dtype = np.result_type(*map(measures.widened, pair))
+        elif all(array.dtype.kind == "i" for array in pair):
+            dtype = np.dtype(np.int64)
+        else:
+            continue
+        before[name], after[name] = (array.astype(dtype) for array in pair)
+    return before, after
+
+
+def _elementwise_failures(
+    wanted: Sequence[Arrays], got: Sequence[Arrays], atol: float, rtol: float
+) -> Iterator[str]:
+    for name in filter(lambda name: measures.is_float(wanted[0][name]), wanted[0]):
+        source, target = (np.concatenate([a[name].ravel() for a in s]) for s in (wanted, got))
+        finite = np.isfinite(source) & np.isfinite(target)
+        excess = np.abs(target[finite] - source[finite]) - rtol * np.abs(source[finite])
+        if outside := np.count_nonzero(excess > atol):
+            yield (
+                f"Output {name!r} is outside atol={atol:g}, rtol={rtol:g} in {outside} of "
+                f"{source.size} places; atol={excess.max() * 1.01:.3g} would pass."
+            )
