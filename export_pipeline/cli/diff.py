@@ -1,0 +1,41 @@
+"""`diff A B`: what differs between two models."""
+
+import argparse
+from pathlib import Path
+
+from export_pipeline.children import run_in_child
+from export_pipeline.cli import terminal
+from export_pipeline.cli.inspect import model_location
+from export_pipeline.transforms.errors import UsageError
+
+HELP = "show what differs between two models; exit 0 if nothing, 1 if something, 2 on trouble"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", type=model_location, help="the old model or checkpoint")
+    parser.add_argument("b", metavar="B", type=model_location, help="the new one")
+    parser.add_argument("--samples", metavar="FILE", help="also run both models on these rows")
+    parser.add_argument("--label", metavar="COLUMN", help="the samples' labels, for accuracy")
+    parser.add_argument("--report", metavar="FILE.html", help="write a page about the differences")
+    parser.add_argument("--all", action="store_true", help="list every tensor, however many")
+
+
+def run(options: argparse.Namespace) -> int:
+    from export_pipeline.cli.catalog_display import print_difference
+
+    if options.label and not options.samples:
+        raise UsageError("--label names a column of the samples. Add --samples=FILE.")
+    with terminal.progress("comparing"):
+        document = run_in_child(
+            "export_pipeline.catalog.difference:diff_models",
+            *(options.a, options.b, options.samples, options.label),
+        )
+    if options.report:
+        from export_pipeline.report.page import write_diff_report
+
+        write_diff_report(document, Path(options.report).expanduser())
+    if options.json:
+        terminal.print_json(document)
+    else:
+        print_difference(document, everything=options.all)
+    return 0 if document["same"] else 1

@@ -1,0 +1,1 @@
+"""Self-contained HTML pages about a run or a diff. They load nothing from anywhere."""

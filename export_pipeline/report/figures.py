@@ -1,0 +1,50 @@
+"""Figures as people read them, in the page and in the terminal. A missing one is a dash."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+MISSING = "–"
+
+
+def number(value: float | None) -> str:
+    """Three significant digits, such as `0.0123`, `65,504` or `1.2e-7`."""
+    if value is None or math.isnan(value):
+        return MISSING
+    if 999.5 <= abs(value) < 1e7:
+        return f"{value:,.0f}"
+    mantissa, _, exponent = format(value, ".2e" if 0 < abs(value) < 1e-3 else ".3g").partition("e")
+    return f"{float(mantissa):g}e{int(exponent)}" if exponent else mantissa
+
+
+def percent(share: float | None, digits: int = 1) -> str:
+    """A share that is not quite 0 or 1 never looks as if it were."""
+    if share is None:
+        return MISSING
+    step = 10.0**-digits
+    if 0 < share * 100 < step:
+        return f"<{step:g}%"
+    if 100 - step < share * 100 < 100:
+        return f">{100 - step:g}%"
+    return f"{share:.0%}" if share in (0, 1) else f"{share:.{digits}%}"
+
+
+def shape(sizes: Sequence[int | None] | None) -> str:
+    if sizes is None:
+        return "any shape"
+    return f"[{', '.join('?' if size is None else str(size) for size in sizes)}]"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def tensor_change(weight: Mapping[str, Any]) -> str:
+    """In a few words, what happened to one entry of a diff's `weights`."""
+    old, new = weight["a"], weight["b"]
+    if not (old and new):
+        return f"{weight['change']} {shape((old or new)['shape'])}"
+    if old["shape"] != new["shape"]:
+        return f"{shape(old['shape'])} → {shape(new['shape'])}"
+    kind = next((kind for kind in ("dtype", "stored_dtype") if old[kind] != new[kind]), None)
+    return f"{old[kind]} → {new[kind]}" if kind else "values"

@@ -1,0 +1,71 @@
+"""Writes the pages."""
+
+import datetime
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+import export_pipeline
+from export_pipeline.children.printing import safe
+from export_pipeline.report import charts, figures
+from export_pipeline.report.summary import Json, Run
+from export_pipeline.transforms.errors import ExportError
+
+
+def write_run_report(results: Sequence[Json], path: Path | str) -> None:
+    """Writes the page of a run, from what `Result.to_json` gives for each export."""
+    _write("run.html", Path(path), run=Run(results))
+
+
+def write_diff_report(diff: Json, path: Path | str) -> None:
+    """Writes the page of a diff, from the document that `diff --json` prints."""
+    measured = [
+        weight
+        for weight in diff["weights"]
+        if weight["relative_change"] and weight["role"] != "optimizer"
+    ]
+    marks = [charts.Mark(w["name"], w["relative_change"], "changed") for w in measured]
+    _write("diff.html", Path(path), diff=diff, plot=charts.DotPlot(marks) if marks else None)
+
+
+def _write(template: str, path: Path, **context: Any) -> None:
+    written = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC")
+    page = _environment().get_template(template).render(written=written, **context)
+    draft = path.parent / f".{path.name}.{os.getpid()}"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_text(page, encoding="utf-8")
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise ExportError(
+            f"The report cannot be written to {path}: {error.strerror}. Give another --report."
+        ) from error
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        # Escaping leaves alone the characters that reorder text or cannot be encoded.
+        finalize=lambda value: safe(value) if type(value) is str else value,
+    )
+    environment.globals["version"] = export_pipeline.__version__
+    environment.filters |= {
+        "counted": figures.counted,
+        "number": figures.number,
+        "outline": charts.outline,
+        "percent": figures.percent,
+        "shape": figures.shape,
+        "tensor_change": figures.tensor_change,
+    }
+    return environment

@@ -1,0 +1,58 @@
+"""The measure stage: figures that only the report shows. It reads the weights twice more."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from export_pipeline.stages.work import Work
+from export_pipeline.transforms.precision.port import Port
+from export_pipeline.transforms.precision.survey import for_each, relative_error
+from export_pipeline.transforms.readable import in_natural_order, readable_names
+from export_pipeline.transforms.savedmodel.model import SavedModel
+from export_pipeline.transforms.statistics import Chunks, histogram, stream_statistics
+from export_pipeline.transforms.weights.inventory import inventory
+
+_MOST_HISTOGRAMS = 12
+_BINS = 48
+
+
+def measure(work: Work, folder: Path) -> Work:
+    """Notes `figures`: each tensor's name and error, and histograms of the largest tensors."""
+    settings, planned = work.settings, work.notes.get("plan", {}).get("tensors")
+    if not (planned and work.reference and work.result):
+        return work
+    # The port's own draft also has the values of the constants that it turned into weights.
+    recipe = Port(
+        work.reference,
+        settings.precision,
+        signatures=work.signatures,
+        strip_control_dependencies=settings.strip_control_dependencies,
+    )
+    draft = recipe.prepare()[0].draft
+    source, result = draft.model.checkpoint, SavedModel(work.result).checkpoint
+    assert result
+    names = {tensor["key"]: tensor["path"] for tensor in planned}
+    names |= readable_names(inventory(source)) if source else {}
+    sizes = {
+        tensor["key"]: tensor["source_bytes"]
+        for tensor in sorted(planned, key=lambda tensor: in_natural_order(tensor["path"]))
+        if result.tensors[tensor["key"]].dtype.is_floating
+    }
+    errors = for_each(
+        "measuring", sizes, lambda k: relative_error(draft.chunks(k), result.chunks(k))
+    )
+    largest = sorted(sizes, key=lambda key: -sizes[key])[:_MOST_HISTOGRAMS]
+    histograms = (_histogram(names[key], functools.partial(draft.chunks, key)) for key in largest)
+    errors = {key: errors[key] for key in sizes}
+    return work.noting(
+        figures={"names": names, "errors": errors, "histograms": list(filter(None, histograms))}
+    )
+
+
+def _histogram(name: str, chunks: Callable[[], Chunks]) -> dict[str, Any] | None:
+    figures = stream_statistics(chunks(), ())
+    low, high = figures["min"], figures["max"]
+    if low == high:  # One value, or none that is finite.
+        return None
+    return {"name": name, "min": low, "max": high, "counts": histogram(chunks(), low, high, _BINS)}
