@@ -10,7 +10,7 @@ import shutil
 import zipfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from export_pipeline.config.fields import FunctionName
 from export_pipeline.config.settings import Settings
@@ -37,12 +37,18 @@ def keep_training_state(work: Work, folder: Path, built: Any) -> Work:
         raise _needs_keras_model()
     if not training.is_checkpointable(built):
         return work
-    # For a SavedModel it only tells the steps which weights exist that serving does not read.
-    is_optional = work.settings.format == "savedmodel"
-    with contextlib.suppress(*[ExportError] * is_optional):
-        training.save_object(built, folder / "training")
-        return replace(work, training=folder / "training")
-    return work
+    state = folder / "training"
+    if work.settings.format == "savedmodel":
+        # Here it only tells the steps which weights exist that serving does not read.
+        with contextlib.suppress(ExportError):
+            training.save_object(built, state)
+            work = replace(work, training=state)
+        return work
+    training.save_object(built, state)
+    source = work.notes["source"]
+    if "digest" in source:
+        source = source | {"digest": training.digest(built, state, source["digest"])}
+    return replace(work, training=state).noting(source=source)
 
 
 def write_result(work: Work, folder: Path) -> Work:
@@ -74,6 +80,7 @@ def reload_result(work: Work, folder: Path) -> Path | None:
     """
     assert work.result
     settings = work.settings
+    signatures = cast("dict[str, str] | None", settings.signatures)  # Trace refused other kinds.
     if settings.format == "keras":
         try:
             built = policy.load_like(
@@ -87,9 +94,9 @@ def reload_result(work: Work, folder: Path) -> Path | None:
         if not work.training or any(step.remap_vocabulary for step in settings.weights):
             return None
         built = _build(settings)
-        save_traced(built, folder / "unrestored", settings.signatures)  # Makes any late variables.
+        save_traced(built, folder / "unrestored", signatures)  # Makes any late variables.
         training.restore_object(built, work.result)
-    save_traced(built, folder / "reloaded", settings.signatures)
+    save_traced(built, folder / "reloaded", signatures)
     return folder / "reloaded"
 
 
@@ -151,12 +158,8 @@ def _keeps_shapes(settings: Settings) -> bool:
 
 def _source_bytes(work: Work) -> int:
     assert work.traced
-    source = work.settings.source
-    if source and not isinstance(source, FunctionName):
-        files = detect(source).files
-    else:
-        files = detect(work.training or work.traced).files
-    return sum(file.stat().st_size for file in files)
+    files = detect(work.training or work.traced).files
+    return work.notes.get("source_bytes") or sum(file.stat().st_size for file in files)
 
 
 def _needs_keras_model() -> ExportError:

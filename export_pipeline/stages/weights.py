@@ -33,7 +33,7 @@ def weights(work: Work, folder: Path) -> Work:
     run = _Run(work, served, folder)
     records = [run.step(number) for number in range(len(work.settings.weights))]
     served, training = run.finish()
-    work = replace(work, reference=served.path, training=training and training.path.parent)
+    work = replace(work, reference=served.path, training=training.path.parent if training else None)
     return work.noting(*_warnings(work.settings, records), weights=records)
 
 

@@ -111,7 +111,7 @@ def progress_of(optimizer: Any) -> dict[str, Any]:
     found = {name: x for name, x in vars(inner).items() if name not in _NOT_PROGRESS}
     found |= {name: x for (name, _), x in getattr(inner, "_non_slot_dict", {}).items()}
     if inner is not optimizer:
-        scaling = getattr(optimizer, "_loss_scale", None)
+        scaling: Any = getattr(optimizer, "_loss_scale", None)
         found["loss_scale"] = getattr(optimizer, "dynamic_scale", None)
         found["good_steps"] = getattr(optimizer, "step_counter", None)
         if hasattr(scaling, "counter"):

@@ -1,5 +1,6 @@
 """Moving weights, and the state of training, from one live model to another."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -57,7 +58,9 @@ def check_optimizers(optimizer: Any, new_optimizer: Any) -> None:
 
 def optimizer_pairs(weights: Sequence[Pair], optimizer: Any, new_optimizer: Any) -> list[Pair]:
     """The state that both optimizers have, for these weights."""
-    groups = [("optimizer", *map(optimizers.progress_of, (optimizer, new_optimizer)))]
+    groups = [
+        ("optimizer", optimizers.progress_of(optimizer), optimizers.progress_of(new_optimizer))
+    ]
     groups += [
         (path, optimizers.slots_of(optimizer, old), optimizers.slots_of(new_optimizer, new))
         for path, old, new in weights
@@ -107,7 +110,11 @@ def _without(pairs: list[Pair], ignored: Any) -> list[Pair]:
 def _names(item: Any, pair: Pair) -> bool:
     path, *variables = pair
     if isinstance(item, str):
-        names = [path.replace(".", "/"), *map(optimizers.name_of, variables)]
-        return any(names_any(text, names) for text in (item, item.replace(".", "/")))
+        return names_any(_slashed(item), map(_slashed, [path, *map(optimizers.name_of, variables)]))
     held = [item] if isinstance(item, optimizers.VARIABLES) else getattr(item, "variables", ())
     return bool(set(map(optimizers.identity, held)) & set(map(optimizers.identity, variables)))
+
+
+def _slashed(path: str) -> str:
+    """`Net.layers[0].kernel` as `Net/layers/0/kernel`."""
+    return re.sub(r"[.\[\]']+", "/", path).strip("/")

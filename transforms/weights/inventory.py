@@ -149,7 +149,7 @@ class _Objects:
 
     def _paths(self) -> dict[int, list[str]]:
         """The shortest paths to each node that avoid optimizers and positional lists."""
-        paths = collections.defaultdict(list)
+        paths: dict[int, list[str]] = collections.defaultdict(list)
         waiting: collections.deque[tuple[tuple[int, ...], str]] = collections.deque([((0,), "")])
         while waiting and self._nodes:
             route, path = waiting.popleft()

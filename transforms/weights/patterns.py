@@ -1,17 +1,14 @@
 """How users point at weights."""
 
-import fnmatch
 from collections.abc import Iterable
+
+from export_pipeline.transforms.precision.patterns import Keep
 
 
 def names_any(pattern: str, names: Iterable[str]) -> bool:
-    """Whether `pattern` covers whole parts of a name: `head` finds `model/head/kernel`.
+    """Reads `pattern` as `keep_float32` does: `head` finds `model/head/kernel`.
 
-    `*` and `?` are wildcards. Keras 3's private attributes also answer to their public names.
+    Keras 3's private attributes also answer to their public names.
     """
-    pattern = pattern.strip("/").removesuffix(":0").replace("[", "[[]")
-    return any(
-        fnmatch.fnmatchcase(spelling, f"*/{pattern}/*")
-        for name in names
-        for spelling in (f"/{name}/", f"/{name}/".replace("/_", "/"))
-    )
+    spellings = (text for name in names for text in (name, f"/{name}".replace("/_", "/")))
+    return Keep([pattern.removesuffix(":0")]).match(*spellings) is not None

@@ -86,11 +86,11 @@ def _move(
     count, tokens = value.shape[axis], len(change.old)
     offset = 0 if count == tokens else offset
     # Rows beyond the tokens are out-of-vocabulary buckets, unless another axis fits exactly.
-    start = f" from row {offset} on" if offset else ""
+    since = f" from row {offset} on" if offset else ""
     if count < offset + tokens or (count > 2 * (offset + tokens) and tokens in value.shape):
         raise ExportError(
             f"{label} {list(value.shape)} has {count:,} rows along axis {axis}, and {step.old} has "
-            f"{tokens:,} tokens{start}. Check `axis` and `old`."
+            f"{tokens:,} tokens{since}. Check `axis` and `old`."
         )
     rows, old_tokens = change.rows(count, offset), range(offset, offset + tokens)
     fills: dict[str | float, float | range] = {"mean": old_tokens, "zeros": 0.0}

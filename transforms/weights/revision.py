@@ -12,11 +12,11 @@ from export_pipeline.transforms.savedmodel.model import CHECKPOINT, SavedModel
 from export_pipeline.transforms.savedmodel.state import read_state
 from export_pipeline.transforms.savedmodel.writing import write_model
 from export_pipeline.transforms.sources.detect import detect
+from export_pipeline.transforms.tracing.skeleton import LIFTED_CONSTANTS
 from export_pipeline.transforms.weights.inventory import inventory
 from export_pipeline.transforms.weights.values import Value
 
 PREFIX = "ckpt"
-_TRACED_CONSTANTS = "constants/"
 
 
 class Revision:
@@ -57,7 +57,7 @@ class Revision:
         return {
             key
             for key in read_state(model).keys & self.weights.keys()
-            if self.weights[key].role != "counter" and not self._was_a_constant(key)
+            if self.weights[key].role != "counter" and not key.startswith(f"{LIFTED_CONSTANTS}/")
         }
 
     @property
@@ -92,11 +92,6 @@ class Revision:
         if self.checkpoint.object_graph:
             streams.append(copy_of(self.checkpoint, OBJECT_GRAPH_KEY))
         write_checkpoint(prefix, streams, "changing weights")
-
-    def _was_a_constant(self, key: str) -> bool:
-        """Tracing turns large constants into variables, which no training run knows of."""
-        weight = self.weights[key]
-        return key.startswith(_TRACED_CONSTANTS) and weight.name.startswith("constant")
 
 
 def in_float32(revision: Revision, folder: Path) -> Revision:

@@ -1,5 +1,8 @@
 """Checkpoints to go on training from: writing them, and checking that they read back."""
 
+import contextlib
+import hashlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -32,6 +35,16 @@ def save_object(built: Any, folder: Path) -> None:
         _checkpoint_of(built).write(str(folder / PREFIX))
     except (ValueError, TypeError) as error:
         raise ExportError(f"tf.train.Checkpoint cannot save the model: {brief(error)}") from error
+
+
+def digest(built: Any, folder: Path, served: str) -> str:
+    """Extends the hash of what is served by all else that a result would hold."""
+    parts = [served, Path(f"{folder / PREFIX}.index").read_bytes().hex()]
+    if is_keras(built, "Model"):
+        with contextlib.suppress(NotImplementedError):
+            parts += [repr(built.get_compile_config()), repr(built.get_config())]
+    text = re.sub(r"'shared_object_id': \d+", "", "\n".join(parts))
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def restore_object(built: Any, folder: Path) -> None:

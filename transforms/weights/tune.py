@@ -118,7 +118,7 @@ def _chosen(
             "The signature reads no trainable variable. Frozen graphs and TF1 reference variables "
             "cannot be trained without their code: give a builder as the source."
         )
-    chosen = {}
+    chosen: dict[str, tf.Variable] = {}
     for pattern in patterns:
         found = {
             k: v for k, v in trainable.items() if names_any(pattern, revision.weights[k].spellings)

@@ -1,0 +1,147 @@
+"""Weight steps and the two training formats, through trace, port and the gate."""
+
+import tempfile
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from export_pipeline import ExportError
+from export_pipeline.config.settings import Settings
+from export_pipeline.stages.port import port
+from export_pipeline.stages.trace import trace
+from export_pipeline.stages.verify import verify
+from export_pipeline.stages.weights import weights
+from export_pipeline.stages.work import Work
+from tests.weights import builders
+from tests.weights.builders import X
+from tests.weights.support import ask, tf1_checkpoint
+
+v1 = tf.compat.v1
+NET = "tests.weights.builders:net"
+
+
+def through(stages, scratch, work):
+    for stage in stages:
+        work = stage(work, Path(tempfile.mkdtemp(dir=scratch)))
+    return work
+
+
+def export(scratch, source, stages=(trace, weights, port, verify), **settings):
+    return through(stages, scratch, Work(Settings(name="test", source=str(source), **settings)))
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A step that restores a checkpoint, its answers, and its answers one training step later."""
+    model = builders.net()
+    model.train_on_batch(X, X)
+    checkpoint = tf.train.Checkpoint(model=model, optimizer=model.optimizer)
+    prefix = checkpoint.save(str(tmp_path_factory.mktemp("run") / "ckpt"))
+    answers = model(X).numpy()
+    model.train_on_batch(X, X)
+    return {"restore": {"from": prefix}}, answers, model(X).numpy()
+
+
+def test_a_keras_builder_serves_its_training_checkpoint(tmp_path, trained):
+    restore, answers, _ = trained
+    work = export(tmp_path, NET, weights=[restore])
+    np.testing.assert_allclose(ask(work.result, x=X), answers, atol=1e-6)
+
+
+def test_weights_that_serving_does_not_read_need_no_ignore(tmp_path):
+    prefix = tf.train.Checkpoint(agent=builders.actor_and_critic(4)).save(str(tmp_path / "ckpt"))
+    source = "tests.weights.builders:actor_and_critic"
+    work = export(tmp_path, source, weights=[{"restore": {"from": prefix}}])
+    assert ask(work.result, x=[[1.0]]).tolist() == [[6, 6]]
+
+
+def test_training_goes_on_from_a_published_checkpoint(tmp_path, trained):
+    restore, _, later = trained
+    work = export(tmp_path, NET, weights=[restore], format="checkpoint")
+    assert work.notes["gate"]["max_error"] == 0
+    for wrap in (tf.train.Checkpoint, lambda model: tf.train.Checkpoint(model=model)):
+        model = builders.net()
+        model.optimizer.build(model.trainable_variables)
+        wrap(model).restore(tf.train.latest_checkpoint(work.result)).assert_consumed()
+        model.train_on_batch(X, X)
+        np.testing.assert_array_equal(model(X), later)
+
+
+def test_a_tf1_saver_restores_a_published_checkpoint_and_the_gate_can_refuse_one(tmp_path):
+    for step in (1, 2):
+        tensors = {"w": [2.0 * step], "w/Momentum": [4.0 * step], "global_step": np.int64(step)}
+        tf1_checkpoint(tmp_path / f"run/ckpt-{step}", tensors)
+    average = {"average": {"from": str(tmp_path / "run")}}
+    work = export(tmp_path, tmp_path / "run", weights=[average], format="checkpoint")
+    with tf.Graph().as_default(), v1.Session() as session:
+        loss = tf.reduce_sum(v1.get_variable("w", [1]))
+        v1.train.MomentumOptimizer(1.0, 0.9).minimize(loss, v1.train.create_global_step())
+        v1.train.Saver().restore(session, str(work.result / "ckpt"))
+        assert [value.tolist() for value in session.run(v1.global_variables())] == [[3], 2, [6]]
+    tf1_checkpoint(work.result / "ckpt", tensors | {"w": [3.0]})
+    with pytest.raises(ExportError, match=r"differ:\s+w/Momentum$"):
+        through([verify], tmp_path, work)
+
+
+def test_a_mixed_keras_file_keeps_weights_and_slots_and_the_gate_can_refuse_one(tmp_path, trained):
+    restore, answers, _ = trained
+    work = export(tmp_path, NET, weights=[restore], format="keras", precision="mixed_float16")
+    file = work.result / "model.keras"
+    model = keras.models.load_model(file, {"Doubled": builders.Doubled})
+    assert (model.layers[0].compute_dtype, model.weights[0].dtype) == ("float16", "float32")
+    assert model.optimizer.inner_optimizer.iterations.numpy() == 1
+    np.testing.assert_allclose(model(X), answers, atol=0.02)
+    model.layers[1].bias.assign_add([9.0, 9.0])
+    model.save(file)
+    with pytest.raises(ExportError, match="gate refused"):
+        through([verify], tmp_path, work)
+
+
+def test_a_keras_file_remembers_its_pinned_layers_from_export_to_export(tmp_path):
+    kinds = ["mixed_bfloat16", "float32", "mixed_bfloat16", "float32"]
+    source = tmp_path / "mixed.keras"
+    layers = [keras.layers.Dense(2, dtype=kind) for kind in kinds]
+    keras.Sequential([keras.Input((2,)), *layers]).save(source)
+    for precision in ("float32", "mixed_bfloat16"):
+        source = export(tmp_path, source, format="keras", precision=precision, verify="none").result
+    model = keras.models.load_model(source / "model.keras")
+    assert [layer.dtype_policy.name for layer in model.layers] == kinds
+
+
+def test_fine_tuned_weights_reach_a_published_checkpoint(tmp_path):
+    # The actor answers 3 for 0 in both outputs, so its bias of 1 has the gradient 3.
+    np.savez(tmp_path / "rows.npz", x=np.float32([[1]]), y=np.float32([[0, 0]]))
+    step = {"data": str(tmp_path / "rows.npz"), "label": "y", "loss": "mse", "steps": 1}
+    step |= {"optimizer": "sgd", "learning_rate": 0.25}
+    source, module = "tests.weights.builders:actor_and_critic", builders.actor_and_critic()
+    work = export(
+        tmp_path, source, args={"value": 2}, weights=[{"finetune": step}], format="checkpoint"
+    )
+    tf.train.Checkpoint(module).restore(str(work.result / "ckpt")).assert_consumed()
+    assert (module.actor.bias[0].numpy(), module.critic.bias[0].numpy()) == (0.25, -1)
+    assert list(work.result.glob("assets.extra/finetune/events.*"))
+
+
+def test_a_change_that_only_training_sees_changes_a_builders_digest(tmp_path):
+    def digest(rate):
+        keras.backend.clear_session(free_memory=False)
+        source, args = "tests.weights.builders:constant_net", {"learning_rate": rate}
+        work = export(tmp_path, source, [trace], args=args, format="keras", verify="none")
+        return work.notes["source"]["digest"]
+
+    assert digest(0.1) == digest(0.1) != digest(0.2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"format": "keras"}, "needs a Keras model"),
+        ({"format": "checkpoint", "precision": "int8"}, "can be float32, and not int8"),
+    ],
+)
+def test_what_a_format_cannot_hold_is_refused(tmp_path, settings, message):
+    with pytest.raises(ExportError, match=message):
+        export(tmp_path, "tests.weights.builders:actor_and_critic", verify="none", **settings)
