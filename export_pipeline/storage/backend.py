@@ -72,7 +72,7 @@ class Backend(ABC):
         """Streams a local file of any size to `location`."""
 
     @abstractmethod
-    def copy(self, location: str, target: str) -> None:
+    def copy(self, location: str, target: str, advance: Advance) -> None:
         """Copies a file within this storage; in a bucket, without the bytes coming here."""
 
     @abstractmethod

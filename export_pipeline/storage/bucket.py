@@ -1,41 +1,11 @@
 """What object stores share: folders are only the slashes in keys."""
 
-import threading
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Iterator
 
 from export_pipeline.storage.backend import Backend, Entry, StorageError, Unreachable
 from export_pipeline.storage.locations import split_url
-
-Item = TypeVar("Item")
-Answer = TypeVar("Answer")
-
-PARALLEL_FILES = 8
-
-
-def in_parallel(work: Callable[[Item], Answer], items: Iterable[Item]) -> list[Answer]:
-    """Maps on threads. After one failure no more is begun, so a dead server is awaited once."""
-    failures: list[BaseException] = []
-    stop = threading.Event()
-
-    def attempt(item: Item) -> list[Answer]:
-        try:
-            return [] if stop.is_set() else [work(item)]
-        except BaseException as error:
-            failures.append(error)
-            stop.set()
-            return []
-
-    with ThreadPoolExecutor(PARALLEL_FILES) as pool:
-        try:
-            answers = [answer for found in pool.map(attempt, items) for answer in found]
-        finally:
-            stop.set()
-    if failures:
-        raise failures[0]
-    return answers
+from export_pipeline.storage.parallel import in_parallel
 
 
 def folder_prefix(location: str) -> str:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from export_pipeline.storage.backend import Advance, Entry, Missing, StorageError
-from export_pipeline.storage.bucket import in_parallel
 from export_pipeline.storage.local import DISK
 from export_pipeline.storage.locations import (
     AnyLocation,
@@ -19,8 +18,8 @@ from export_pipeline.storage.locations import (
     split_url,
     version_number,
 )
+from export_pipeline.storage.parallel import Transfer
 from export_pipeline.storage.schemes import backend_for
-from export_pipeline.transforms.progress import Progress
 
 _WILDCARD = re.compile(r"[*?[]")
 _CHECKPOINT_PART = re.compile(r"\.(index|meta|data-\d+-of-\d+)")
@@ -80,8 +79,8 @@ def upload(path: Path, location: AnyLocation) -> None:
         targets = {path: location}
     else:
         raise Missing(f"{path} does not exist.")
-    progress = Progress("uploading", sum(file.stat().st_size for file in targets))
-    in_parallel(lambda file: backend.upload(file, targets[file], progress.advance), targets)
+    transfer = Transfer("uploading", sum(file.stat().st_size for file in targets))
+    transfer.each(lambda file: backend.upload(file, targets[file], transfer.advance), targets)
 
 
 def fetch(location: AnyLocation, folder: Path, *, newest_only: bool = False) -> Path:
@@ -99,8 +98,8 @@ def fetch(location: AnyLocation, folder: Path, *, newest_only: bool = False) -> 
     for name in files:
         if {"", ".", ".."} & set(name.split("/")):
             raise StorageError(f"{join(root, name)} cannot be the name of a local file. Rename it.")
-    progress = Progress("downloading", sum(entry.size for entry in files.values()))
-    in_parallel(lambda name: _download(join(root, name), target / name, progress.advance), files)
+    transfer = Transfer("downloading", sum(entry.size for entry in files.values()))
+    transfer.each(lambda name: _download(join(root, name), target / name, transfer.advance), files)
     return target / location.removeprefix(root).lstrip("/")
 
 

@@ -131,12 +131,16 @@ class GCS(Bucket):
             except exceptions.NotFound as error:
                 raise no_bucket(location) from error
 
-    def copy(self, location: str, target: str) -> None:
+    def copy(self, location: str, target: str, advance: Advance) -> None:
         source, copy = self._blob(location), self._blob(target)
+        token, before = None, 0
         with self.explaining(location):
-            token, _, _ = copy.rewrite(source, **_patience())
-            while token:
-                token, _, _ = copy.rewrite(source, token=token, **_patience())
+            while True:
+                token, done, _ = copy.rewrite(source, token=token, **_patience())
+                advance(done - before)
+                before = done
+                if not token:
+                    return
 
     def delete(self, location: str) -> None:
         with self.explaining(location), contextlib.suppress(exceptions.NotFound):

@@ -107,6 +107,7 @@ class LocalDisk(Backend):
         path = Path(location)
         with self.explaining(location):
             make_folder(path.parent)
+            make_folder(Path(scratch))
             try:
                 with _draft(Path(scratch), data) as draft:
                     os.link(draft, path)
@@ -128,15 +129,16 @@ class LocalDisk(Backend):
                 sink(chunk)
 
     def upload(self, path: Path, location: str, advance: Advance) -> None:
-        self.copy(str(path), location)
-        advance(path.stat().st_size)
+        self.copy(str(path), location, advance)
 
-    def copy(self, location: str, target: str) -> None:
-        if not self.stat(location):
-            raise Missing(f"{location} does not exist.")
-        with self.explaining(target):
+    def copy(self, location: str, target: str, advance: Advance) -> None:
+        with self.explaining(location):
+            source = Path(location).open("rb", buffering=0)  # noqa: SIM115
+        with source, self.explaining(target):
             make_folder(Path(target).parent)
-            shutil.copyfile(location, target)
+            with Path(target).open("wb") as copy:
+                while chunk := source.read(_CHUNK):
+                    advance(copy.write(chunk))
 
     def delete(self, location: str) -> None:
         with self.explaining(location), contextlib.suppress(*_ABSENT):

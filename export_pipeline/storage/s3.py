@@ -120,9 +120,11 @@ class S3(Bucket):
                 str(path), **_address(location), Callback=advance, Config=_TRANSFER
             )
 
-    def copy(self, location: str, target: str) -> None:
+    def copy(self, location: str, target: str, advance: Advance) -> None:
         with self.explaining(location):
-            self._client.copy(_address(location), **_address(target), Config=_TRANSFER)
+            self._client.copy(
+                _address(location), **_address(target), Callback=advance, Config=_TRANSFER
+            )
 
     def delete(self, location: str) -> None:
         with self.explaining(location):

@@ -58,6 +58,8 @@ class Ending(Document):
 
 @dataclass(frozen=True, kw_only=True)
 class Hold(Document):
+    source_key: str
+
     version: int
     """The version that was rolled back."""
 
@@ -88,7 +90,10 @@ class Ledger:
 
     def claim(self, number: int, claim: Claim, scratch: str) -> Claim:
         """Returns the claim that stands: this one, or one that came first."""
-        return self.claim_on(number) or self._decide(f"claims/{number}", claim, scratch)
+        try:
+            return self._decide(f"claims/{number}", claim, scratch)
+        except Damaged:
+            return Claim()
 
     def try_number(self, export: str, turn: int, number: int, scratch: str) -> int:
         """Returns the number that every attempt at this export must try on this turn."""
@@ -111,12 +116,18 @@ class Ledger:
     def hold_on(self, source_key: str) -> Hold | None:
         return self._read(Hold, f"holds/{short_name(source_key)}")
 
-    def hold(self, source_key: str, hold: Hold, scratch: str) -> None:
-        self._decide(f"holds/{short_name(source_key)}", hold, scratch)
+    def holds(self) -> list[Hold]:
+        names = self._backend.children(join(self._root, "holds"))
+        found = (self._read(Hold, f"holds/{name}") for name in names if not name.startswith("."))
+        return [hold for hold in found if hold]
+
+    def hold(self, hold: Hold, scratch: str) -> None:
+        self._decide(f"holds/{short_name(hold.source_key)}", hold, scratch)
 
     def release(self, source_key: str) -> None:
-        if self.hold_on(source_key):
-            self._backend.delete(join(self._root, "holds", short_name(source_key)))
+        location = join(self._root, "holds", short_name(source_key))
+        if self._backend.stat(location):  # Publishing alone should need no right to delete records.
+            self._backend.delete(location)
 
     def _read(self, kind: type[Record], name: str) -> Record | None:
         location = join(self._root, name)

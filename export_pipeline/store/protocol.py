@@ -9,7 +9,6 @@
 A dead writer's workspace is thrown away if it died before step 2, and installed if after.
 """
 
-import contextlib
 import itertools
 from collections.abc import Iterable
 
@@ -142,10 +141,13 @@ def _require_staged(shelf: Shelf, claim: Claim) -> None:
 
 def _give_up(shelf: Shelf, number: int, claim: Claim, scratch: str) -> None:
     """After an error or a Ctrl-C, takes a half-installed version out of the servers' sight."""
+    standing = shelf.ledger.claim_on(number)
+    if not standing or standing.workspace != claim.workspace:
+        return
     path = join(shelf.model_dir, str(number))
-    with contextlib.suppress(StorageError):
-        standing = shelf.ledger.claim_on(number)
-        ours = standing and standing.workspace == claim.workspace
-        if ours and not shelf.backend.stat(join(path, seal_of(claim.tags))):
+    shelf.revoke(shelf.staged(claim.workspace), claim.tags)
+    if not shelf.backend.stat(join(path, seal_of(claim.tags))):
+        try:
             shelf.ledger.end(number, Ending(cause="abandoned"), scratch)
+        finally:  # A full store takes no record, but still deletes.
             shelf.clear_remains(path)

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from export_pipeline.storage import Missing, absolute, is_remote, join, read_bytes, write_bytes
-from export_pipeline.storage.bucket import in_parallel
 from export_pipeline.storage.files import newest_saved_model
 from export_pipeline.storage.locations import AnyLocation
+from export_pipeline.storage.parallel import in_parallel
 from export_pipeline.transforms.errors import ExportError
 
 MODELS_CONFIG = "models.config"

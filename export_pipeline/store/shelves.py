@@ -9,15 +9,14 @@ from pathlib import Path
 
 from export_pipeline.storage import Missing, is_remote, join
 from export_pipeline.storage.backend import Advance, Backend
-from export_pipeline.storage.bucket import in_parallel
 from export_pipeline.storage.files import MODEL_FILES
-from export_pipeline.storage.local import DISK, sync
+from export_pipeline.storage.local import DISK, make_folder, sync
 from export_pipeline.storage.locations import version_number
+from export_pipeline.storage.parallel import Transfer
 from export_pipeline.storage.schemes import backend_for
 from export_pipeline.store.ledger import RECORDS, Ledger
 from export_pipeline.store.manifest import MANIFEST
 from export_pipeline.store.workspaces import BucketWorkspaces, LocalWorkspaces, Workspaces
-from export_pipeline.transforms.progress import Progress
 
 _SEALS = (*MODEL_FILES, "model.keras", "ckpt.index", MANIFEST)
 TAKEN = (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR)
@@ -48,8 +47,12 @@ class Shelf(ABC):
         """Puts a local file into a workspace, durably."""
 
     @abstractmethod
-    def flush(self, folder: str) -> None:
-        """Makes all that was staged in a folder durable."""
+    def complete(self, source: str, staged: str) -> None:
+        """Adds the source's empty folders, where there are such things, and makes all durable."""
+
+    @abstractmethod
+    def revoke(self, staged: str, names: Collection[str]) -> None:
+        """Makes sure that no one installs a staged folder from now on."""
 
     @abstractmethod
     def install(self, staged: str, names: Collection[str], path: str) -> bool:
@@ -73,16 +76,23 @@ class LocalShelf(Shelf):
     def stage(self, file: Path, location: str, advance: Advance) -> None:
         target = Path(location)
         with DISK.explaining(self.model_dir):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            if not _linked(file, target):
-                DISK.copy(str(file), location)
-            sync(target)
-            advance(target.stat().st_size)
+            make_folder(target.parent)
+            if _linked(file, target):
+                sync(target)
+                advance(target.stat().st_size)
+            else:
+                DISK.copy(str(file), location, advance)
 
-    def flush(self, folder: str) -> None:
+    def complete(self, source: str, staged: str) -> None:
         with DISK.explaining(self.model_dir):
-            for path in [*Path(folder).rglob("*"), Path(folder), Path(folder).parent]:
+            for folder in Path(source).glob("**"):
+                (staged / folder.relative_to(source)).mkdir(parents=True, exist_ok=True)
+            for path in [*Path(staged).rglob("*"), Path(staged), Path(staged).parent]:
                 sync(path)
+
+    def revoke(self, staged: str, names: Collection[str]) -> None:
+        with DISK.explaining(self.model_dir), contextlib.suppress(FileNotFoundError):
+            Path(staged).rename(f"{staged}-revoked")
 
     def install(self, staged: str, names: Collection[str], path: str) -> bool:
         with DISK.explaining(path):
@@ -100,6 +110,7 @@ class LocalShelf(Shelf):
 
     def withdraw(self, path: str, workspace: str) -> None:
         with DISK.explaining(path), contextlib.suppress(FileNotFoundError):
+            make_folder(Path(self.workspaces.path(workspace)))
             Path(path).rename(self.staged(workspace))
             sync(Path(self.model_dir))
 
@@ -128,21 +139,26 @@ class BucketShelf(Shelf):
     def stage(self, file: Path, location: str, advance: Advance) -> None:
         self.backend.upload(file, location, advance)
 
-    def flush(self, folder: str) -> None:
+    def complete(self, source: str, staged: str) -> None:
         pass
+
+    def revoke(self, staged: str, names: Collection[str]) -> None:
+        self.backend.delete(join(staged, seal_of(names)))
 
     def install(self, staged: str, names: Collection[str], path: str) -> bool:
         seal = seal_of(names)
-        progress = Progress("publishing", len(names))
+        if self.backend.stat(join(path, seal)):
+            return True
+        files = self.backend.files(staged)
+        transfer = Transfer("publishing", sum(entry.size for entry in files.values()))
 
         def copy(name: str) -> None:
-            self.backend.copy(join(staged, name), join(path, name))
-            progress.advance()
+            self.backend.copy(join(staged, name), join(path, name), transfer.advance)
 
         # Staged files vanish once someone else has finished, so the seal tells how it ended.
         with contextlib.suppress(Missing):
-            if not self.backend.stat(join(path, seal)) and self.backend.stat(join(staged, seal)):
-                in_parallel(copy, [name for name in names if name != seal])
+            if files.keys() == set(names):
+                transfer.each(copy, files.keys() - {seal})
                 copy(seal)
                 return True
         return self.backend.stat(join(path, seal)) is not None

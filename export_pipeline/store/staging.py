@@ -6,13 +6,12 @@ from functools import partial
 from pathlib import Path
 
 from export_pipeline.storage import checksum, join
-from export_pipeline.storage.bucket import in_parallel
 from export_pipeline.storage.local import DISK
+from export_pipeline.storage.parallel import Transfer
 from export_pipeline.store.manifest import MANIFEST, FileCheck, Manifest
 from export_pipeline.store.shelves import Shelf
 from export_pipeline.store.version import Version
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.progress import Progress
 
 
 def stage_folder(shelf: Shelf, workspace: str, folder: Path, manifest: Manifest) -> dict[str, str]:
@@ -22,23 +21,23 @@ def stage_folder(shelf: Shelf, workspace: str, folder: Path, manifest: Manifest)
     sizes.pop(MANIFEST, None)  # A source that we published brings its old one along.
     if not sizes:
         raise ExportError(f"{folder} holds no files, so there is nothing to publish.")
-    progress = Progress("storing", sum(sizes.values()))
+    transfer = Transfer("storing", sum(sizes.values()))
     sums: dict[str, str] = {}
 
     def add_up(name: str) -> None:
-        sums[name] = checksum(folder / name)
+        sums[name] = checksum(folder / name, lambda _: transfer.advance(0))  # To hear of a stop.
 
     # Side by side, the checksums are done while the disk or the network is still writing.
     jobs: list[Callable[[], None]] = []
     for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
-        jobs.append(partial(shelf.stage, folder / name, join(staged, name), progress.advance))
+        jobs.append(partial(shelf.stage, folder / name, join(staged, name), transfer.advance))
         jobs.append(partial(add_up, name))
-    in_parallel(lambda job: job(), jobs)
+    transfer.each(lambda job: job(), jobs)
 
     files = {name: FileCheck(bytes=size, sha256=sums[name]) for name, size in sizes.items()}
     data = replace(manifest, files=files).to_bytes()
     shelf.backend.write(join(staged, MANIFEST), data)
-    return _completed(shelf, staged, sizes | {MANIFEST: len(data)})
+    return _completed(shelf, str(folder), staged, sizes | {MANIFEST: len(data)})
 
 
 def stage_version(shelf: Shelf, workspace: str, version: Version) -> dict[str, str]:
@@ -47,19 +46,18 @@ def stage_version(shelf: Shelf, workspace: str, version: Version) -> dict[str, s
     sizes = {name: entry.size for name, entry in shelf.backend.files(version.path).items()}
     if sum(sizes.values()) != version.bytes:
         raise ExportError(f"{version.path} changed or was pruned while it was being read.")
-    progress = Progress("copying", version.bytes)
+    transfer = Transfer("copying", version.bytes)
 
     def copy(name: str) -> None:
         # Never a link: damage to one version must not reach another.
-        shelf.backend.copy(join(version.path, name), join(staged, name))
-        progress.advance(sizes[name])
+        shelf.backend.copy(join(version.path, name), join(staged, name), transfer.advance)
 
-    in_parallel(copy, sizes)
-    return _completed(shelf, staged, sizes)
+    transfer.each(copy, sizes)
+    return _completed(shelf, version.path, staged, sizes)
 
 
-def _completed(shelf: Shelf, staged: str, sizes: dict[str, int]) -> dict[str, str]:
-    shelf.flush(staged)
+def _completed(shelf: Shelf, source: str, staged: str, sizes: dict[str, int]) -> dict[str, str]:
+    shelf.complete(source, staged)
     found = shelf.backend.files(staged)
     if {name: entry.size for name, entry in found.items()} != sizes:
         raise ExportError(

@@ -1,20 +1,21 @@
 """The versions of one model."""
 
+import os
 import uuid
 from dataclasses import replace
 from pathlib import Path
 
-from export_pipeline.storage import StorageError, absolute, is_remote, join
-from export_pipeline.storage.bucket import in_parallel
+from export_pipeline.storage import absolute, is_remote, join
 from export_pipeline.storage.local import DISK, sync
 from export_pipeline.storage.locations import HIGHEST_VERSION, AnyLocation
-from export_pipeline.store import protocol
-from export_pipeline.store.ledger import Claim, Hold, short_name
+from export_pipeline.storage.parallel import in_parallel
+from export_pipeline.store import protocol, rollbacks
+from export_pipeline.store.ledger import RECORDS, Claim, Hold, short_name
 from export_pipeline.store.manifest import Manifest
 from export_pipeline.store.shelves import TAKEN, shelf_at
 from export_pipeline.store.staging import stage_folder, stage_version
 from export_pipeline.store.version import Version, changed_files, read_version
-from export_pipeline.store.workspaces import LocalWorkspaces, task_of
+from export_pipeline.store.workspaces import LocalWorkspaces, task_of, without_workspace_paths
 from export_pipeline.transforms.errors import ExportError, UsageError
 
 
@@ -28,6 +29,10 @@ class VersionStore:
         self.model_dir = absolute(model_dir)
         self._shelf = shelf_at(self.model_dir)
         self._ledger = self._shelf.ledger
+
+    def exists(self) -> bool:
+        """Whether there is, or once was, a version here."""
+        return bool(protocol.used_numbers(self._shelf))
 
     def versions(self) -> list[Version]:
         """Lowest first, damaged ones too, but not those that are on their way in or out."""
@@ -74,13 +79,13 @@ class VersionStore:
         Calls with one `export_id` publish once between them, and all return that version. Files
         may be hard-linked, so afterwards they can be deleted but must not be rewritten.
         """
-        self.recover()
-        export = short_name(export_id)
-        published = None
-        if not is_remote(self.model_dir) and not Path(self.model_dir).exists():
-            published = self._publish_first(folder, manifest, export, number)
-        if published is None:
-            published = self._publish(folder, manifest, export, number)
+        export, published = short_name(export_id), None
+        with without_workspace_paths():
+            self.recover()
+            if not is_remote(self.model_dir) and not os.path.lexists(self.model_dir):
+                published = self._publish_first(folder, manifest, export, number)
+            if published is None:
+                published = self._publish(folder, manifest, export, number)
         version = self._read(published, str(published))
         # It may have been pruned already.
         return version if version.manifest else replace(version, manifest=manifest)
@@ -94,25 +99,32 @@ class VersionStore:
         self.recover()
         versions = self.versions()
         if not versions:
-            raise ExportError(f"{self.model_dir} has no versions. Check the path.")
-        target = self._previous(versions) if to is None else self._chosen(versions, to)
+            raise no_versions(self.model_dir)
+        if to is None:
+            target = rollbacks.previous(versions, self._ledger, self.check)
+        else:
+            target = rollbacks.chosen(versions, to, self.check)
         export = short_name(uuid.uuid4().hex)
-        with self._shelf.workspaces.open(export) as workspace:
+        with without_workspace_paths(), self._shelf.workspaces.open(export) as workspace:
             claim = Claim(
                 export=export,
                 workspace=workspace,
                 tags=stage_version(self._shelf, workspace, target),
                 source_key=target.manifest.source_key if target.manifest else None,
-                restores=_origin(target),
+                restores=target.origin,
             )
             # Holds first: no crash may leave a rollback that the next export undoes.
-            self._hold_sources(target, versions, workspace)
+            rollbacks.hold_sources(self._shelf, workspace, versions, target)
             number = protocol.commit(self._shelf, claim)
         return self._read(number, str(number))
 
     def held(self, source_key: str) -> Hold | None:
         """Whether this source was rolled back. As text, the answer is the reason to give."""
         return self._ledger.hold_on(source_key)
+
+    def holds(self) -> dict[str, Hold]:
+        """Every hold that stands, by source key."""
+        return {hold.source_key: hold for hold in self._ledger.holds()}
 
     def release(self, source_key: str) -> None:
         """Ends the hold on a source, if there is one."""
@@ -122,6 +134,7 @@ class VersionStore:
         """Removes all but the `keep` highest versions, and returns those removed.
 
         The last good version always stays, and so does `spare`: one just published, known as good.
+        Where none is good, this may be no model's folder at all, and nothing is removed.
         """
         if keep < 1:
             raise UsageError(f"at least 1 version must be kept, not {keep}.")
@@ -132,7 +145,7 @@ class VersionStore:
         doomed = [version for version in versions if version.number not in {*kept, spare}]
         if doomed and spare not in kept:
             last_good = next((v for v in reversed(versions) if not self.check(v)), None)
-            doomed = [version for version in doomed if version is not last_good]
+            doomed = [version for version in doomed if last_good and version is not last_good]
         tasks = self._shelf.workspaces.tasks()
         doomed = [version for version in doomed if not self._in_use(version.number, tasks)]
         if not dry_run:
@@ -174,10 +187,7 @@ class VersionStore:
         beside, task = self._beside()
         with beside.open(task) as workspace:
             nest = join(beside.path(workspace), "store")
-            try:
-                published = VersionStore(nest)._publish(folder, manifest, export, number)
-            except StorageError as error:
-                raise StorageError(str(error).replace(nest, self.model_dir)) from error
+            published = VersionStore(nest)._publish(folder, manifest, export, number)
             with DISK.explaining(self.model_dir):
                 try:
                     Path(nest).rename(self.model_dir)
@@ -190,7 +200,7 @@ class VersionStore:
 
     def _beside(self) -> tuple[LocalWorkspaces, str]:
         folder = Path(self.model_dir)
-        return LocalWorkspaces(str(folder.parent)), f".export-pipeline-{short_name(folder.name)}"
+        return LocalWorkspaces(str(folder.parent)), f"{RECORDS}-{short_name(folder.name)}"
 
     def _read(self, number: int, name: str) -> Version:
         path = join(self.model_dir, name)
@@ -211,56 +221,8 @@ class VersionStore:
         claim = self._ledger.claim_on(number) if tasks else None
         return claim is not None and claim.export in tasks
 
-    def _previous(self, versions: list[Version]) -> Version:
-        current = _origin(versions[-1])
-        for version in reversed(versions):
-            hold = version.manifest and self.held(version.manifest.source_key)
-            rolled_back = hold and hold.version == version.number
-            if version.number < current and not rolled_back and not self.check(version):
-                return version
-        raise ExportError(
-            f"{self.model_dir} has no good version before version {current} to roll back to. "
-            f"It has {_listed(versions)}; --to=N chooses one."
-        )
 
-    def _chosen(self, versions: list[Version], number: int) -> Version:
-        version = next((version for version in versions if version.number == number), None)
-        if not version:
-            raise ExportError(
-                f"{self.model_dir} has no version {number}. It has {_listed(versions)}."
-            )
-        if version is versions[-1]:
-            raise ExportError(f"version {number} is already the newest. Choose an earlier one.")
-        if problems := self.check(version):
-            raise ExportError(f"{version.path} is damaged: {'; '.join(problems)}. Choose another.")
-        return version
-
-    def _hold_sources(self, target: Version, versions: list[Version], workspace: str) -> None:
-        """Holds the source of every version after the target, pruned ones too."""
-        later = sorted(number for number in self._ledger.claimed() if number > target.number)
-        claims = zip(later, in_parallel(self._ledger.claim_on, later), strict=True)
-        sources = {number: claim.source_key for number, claim in claims if claim}
-        sources |= {
-            version.number: version.manifest.source_key
-            for version in versions
-            if version.manifest and version.number > target.number
-        }
-        restored, newest = target.manifest, versions[-1].manifest
-        # The restored source is free, unless it is its export by other libraries that went wrong.
-        suspect = restored and newest and restored.source_key == newest.source_key
-        free = restored.source_key if restored and not suspect else None
-        for number, source_key in sorted(sources.items(), reverse=True):
-            if source_key and source_key != free:
-                hold = Hold(version=number, to=target.number)
-                self._ledger.hold(source_key, hold, self._shelf.workspaces.path(workspace))
-        if free:
-            self.release(free)
-
-
-def _origin(version: Version) -> int:
-    return version.number if version.restores is None else version.restores
-
-
-def _listed(versions: list[Version]) -> str:
-    numbers = [str(version.number) for version in versions]
-    return ", ".join(numbers if len(numbers) <= 12 else [*numbers[:3], "…", *numbers[-8:]])
+def no_versions(model_dir: str) -> ExportError:
+    return ExportError(
+        f"{model_dir} has no versions. Give the folder of one model: the one that holds 1/, 2/, …"
+    )

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 from export_pipeline.storage import Missing, checksum, join
 from export_pipeline.storage.backend import Backend, Entry
-from export_pipeline.storage.bucket import in_parallel
 from export_pipeline.storage.files import MODEL_FILES
+from export_pipeline.storage.parallel import Transfer
 from export_pipeline.store.documents import Damaged, timestamp
 from export_pipeline.store.ledger import Claim
 from export_pipeline.store.manifest import MANIFEST, Manifest
-from export_pipeline.transforms.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,10 @@ class Version:
 
     restores: int | None = None
     """For a rollback, the version that first had these bytes."""
+
+    @property
+    def origin(self) -> int:
+        return self.number if self.restores is None else self.restores
 
 
 def read_version(backend: Backend, number: int, path: str, claim: Claim | None) -> Version:
@@ -72,15 +75,15 @@ def changed_files(backend: Backend, version: Version, good_tags: dict[str, str])
         and entry.size == expected[name]["bytes"]
         and not (entry.tag and entry.tag == good_tags.get(name))
     ]
-    progress = Progress("checking", sum(expected[name]["bytes"] for name in suspects))
+    transfer = Transfer("checking", sum(expected[name]["bytes"] for name in suspects))
 
     def problem(name: str) -> str | None:
         with contextlib.suppress(Missing):
-            same = checksum(join(version.path, name), progress.advance) == expected[name]["sha256"]
+            same = checksum(join(version.path, name), transfer.advance) == expected[name]["sha256"]
             return None if same else f"{name} does not match its checksum"
         return f"{name} is missing"
 
-    return [found for found in in_parallel(problem, suspects) if found]
+    return [found for found in transfer.each(problem, suspects) if found]
 
 
 def _against_manifest(files: dict[str, Entry], manifest: Manifest) -> list[str]:

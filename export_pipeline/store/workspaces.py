@@ -7,20 +7,21 @@ The task says what must be finished if the writer dies.
 import contextlib
 import fcntl
 import os
+import re
 import socket
 import threading
-import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from time import time
 
 from export_pipeline.storage import Missing, StorageError, Unreachable, join
 from export_pipeline.storage.backend import Backend
 from export_pipeline.storage.local import DISK, make_folder
 from export_pipeline.store.documents import Damaged, Document
-from export_pipeline.store.ledger import short_name
+from export_pipeline.store.ledger import RECORDS, short_name
 
 RENEW_SECONDS = 15.0
 EXPIRE_SECONDS = 180.0
@@ -29,6 +30,16 @@ _LEASE = ".lease"
 
 def task_of(workspace: str) -> str:
     return workspace.rpartition(".")[0]
+
+
+@contextlib.contextmanager
+def without_workspace_paths() -> Iterator[None]:
+    """Makes errors name the user's own folder, not a workspace that is gone when they are read."""
+    try:
+        yield
+    except StorageError as error:
+        error.args = (re.sub(rf"/{re.escape(RECORDS)}(-|/work).*?(?=: )", "", str(error)),)
+        raise
 
 
 class Workspaces(ABC):
@@ -49,26 +60,22 @@ class Workspaces(ABC):
     def open(self, task: str) -> Iterator[str]:
         """Yields the name of a new workspace, and removes it afterwards."""
         name = f"{task}.{uuid.uuid4().hex[:16]}"
-        reachable = True
-        try:
-            with self._leased(name):
-                try:
-                    yield name
-                except Unreachable:
-                    reachable = False
-                    raise
-                finally:
-                    # Whatever stays is cleared by a later run, so it is no reason to fail.
-                    if reachable:
-                        with contextlib.suppress(StorageError):
-                            self._backend.remove_tree(self.path(name))
-        except Unreachable:
-            reachable = False
-            raise
-        finally:
-            if reachable:
-                with contextlib.suppress(StorageError):
-                    self._backend.delete(self._lease(name))
+        with self._leased(name) as stop_renewing:
+            try:
+                yield name
+            except Unreachable:
+                raise  # A later run tidies up.
+            except BaseException:
+                self._close(name, stop_renewing)
+                raise
+            self._close(name, stop_renewing)
+
+    def _close(self, name: str, stop_renewing: Callable[[], None]) -> None:
+        # Whatever stays is cleared by a later run, so it is no reason to fail.
+        with contextlib.suppress(StorageError):
+            self._backend.remove_tree(self.path(name))
+            stop_renewing()
+            self._backend.delete(self._lease(name))
 
     def remove(self, name: str) -> None:
         """Removes a dead writer's workspace."""
@@ -81,8 +88,8 @@ class Workspaces(ABC):
         """Yields whether the workspace's writer is dead, so that it may be cleared."""
 
     @abstractmethod
-    def _leased(self, name: str) -> contextlib.AbstractContextManager[None]:
-        """Shows others, for as long as it lasts, that the writer is alive."""
+    def _leased(self, name: str) -> contextlib.AbstractContextManager[Callable[[], None]]:
+        """Shows others that the writer is alive. Yields what to call before deleting the lease."""
 
     def _lease(self, name: str) -> str:
         return self.path(name + _LEASE)
@@ -95,7 +102,7 @@ class LocalWorkspaces(Workspaces):
         super().__init__(DISK, folder)
 
     @contextlib.contextmanager
-    def _leased(self, name: str) -> Iterator[None]:
+    def _leased(self, name: str) -> Iterator[Callable[[], None]]:
         lease = Path(self._lease(name))
         with contextlib.ExitStack() as stack:
             with DISK.explaining(self._folder):
@@ -105,8 +112,7 @@ class LocalWorkspaces(Workspaces):
                     fcntl.flock(file, fcntl.LOCK_EX)
                     if lease.exists():  # Until it was locked, it looked like a dead writer's.
                         break
-                make_folder(Path(self.path(name)))
-            yield
+            yield lambda: None
 
     @contextlib.contextmanager
     def seize(self, name: str) -> Iterator[bool]:
@@ -133,7 +139,7 @@ class BucketWorkspaces(Workspaces):
     """The lease is an object that its writer keeps rewriting."""
 
     @contextlib.contextmanager
-    def _leased(self, name: str) -> Iterator[None]:
+    def _leased(self, name: str) -> Iterator[Callable[[], None]]:
         lease = Lease(machine=_this_machine(), process=os.getpid()).to_bytes()
         done = threading.Event()
 
@@ -145,11 +151,15 @@ class BucketWorkspaces(Workspaces):
         self._backend.write(self._lease(name), lease)
         renewer = threading.Thread(target=renew, daemon=True)
         renewer.start()
+
+        def stop_renewing() -> None:
+            done.set()
+            renewer.join()
+
         try:
-            yield
+            yield stop_renewing
         finally:
             done.set()
-        renewer.join()
 
     @contextlib.contextmanager
     def seize(self, name: str) -> Iterator[bool]:
@@ -175,7 +185,7 @@ class BucketWorkspaces(Workspaces):
             return False
 
     def _expired(self, renewed: float) -> bool:
-        if time.time() - renewed < EXPIRE_SECONDS:
+        if time() - renewed < EXPIRE_SECONDS:
             return False
         # This machine's clock may be fast, so the server's has the last word.
         with self.open("clock") as probe:

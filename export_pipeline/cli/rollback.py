@@ -1,0 +1,34 @@
+"""`rollback MODEL_DIR`: old bytes under a new number."""
+
+import argparse
+
+from export_pipeline.cli import terminal
+from export_pipeline.store import VersionStore
+
+HELP = "Republish an earlier version under a new number, and hold back what came after it."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model_dir", metavar="MODEL_DIR", help="a folder, gs:// or s3://")
+    parser.add_argument(
+        "--to",
+        type=int,
+        metavar="N",
+        help="the version to go back to; default: the last good one before the newest",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    with terminal.progress("rolling back"):
+        version = VersionStore(options.model_dir).rollback(options.to)
+    if options.json:
+        terminal.print_json(
+            {"version": version.number, "path": version.path, "restores": version.restores}
+        )
+    else:
+        print(
+            f"Published version {version.number}, with the bytes of version {version.restores}: "
+            f"{terminal.safe(version.path)}\n"
+            "Exports of the sources that were rolled back are held until --force."
+        )
+    return 0

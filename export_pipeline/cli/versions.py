@@ -1,0 +1,95 @@
+"""`versions MODEL_DIR`: what is published."""
+
+import argparse
+from typing import Any
+
+from export_pipeline.cli import terminal
+from export_pipeline.store import Version, VersionStore
+from export_pipeline.store.store import no_versions
+
+HELP = "List a model's versions, with their time, precision, size and gate figures."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model_dir", metavar="MODEL_DIR", help="a folder, gs:// or s3://")
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="read every file and compare it with the manifest; exit 1 if a version is damaged",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    store = VersionStore(options.model_dir)
+    with terminal.progress("reading versions"):
+        versions = store.versions()
+        if not versions and not store.exists():
+            raise no_versions(store.model_dir)
+        rows = [_describe(store, version, options.check) for version in versions]
+    if options.json:
+        terminal.print_json({"model_dir": store.model_dir, "versions": rows})
+    elif rows:
+        _print_table(rows, options.check)
+    else:
+        print("There are no versions.")
+    return int(options.check and any(row["problems"] for row in rows))
+
+
+def _describe(store: VersionStore, version: Version, check: bool) -> dict[str, Any]:
+    manifest = version.manifest
+    return {
+        "version": version.number,
+        "path": version.path,
+        "created": version.created,
+        "format": manifest.settings.get("format", "savedmodel") if manifest else None,
+        "precision": manifest.precision if manifest else None,
+        "bytes": version.bytes,
+        "gate": manifest.gate if manifest else None,
+        "restores": version.restores,
+        "held": bool(manifest and store.held(manifest.source_key)),
+        "checked": check and manifest is not None,
+        "problems": store.check(version, thorough=True) if check else list(version.problems),
+    }
+
+
+def _print_table(rows: list[dict[str, Any]], check: bool) -> None:
+    figures = ("size", "max error", "agreement", "accuracy")
+    table = terminal.table(
+        "version", "published (UTC)", "precision", *figures, "", right=("version", *figures)
+    )
+    for row in rows:
+        gate = row["gate"] or {}
+        cells = (
+            row["version"],
+            str(row["created"] or "-").replace("T", " ").removesuffix("Z"),
+            row["precision"] or "-",
+            terminal.size(row["bytes"]),
+            _figure(gate.get("max_error"), ".2g"),
+            _figure(gate.get("min_agreement"), ".2%"),
+            _figure((gate.get("accuracy") or {}).get("result"), ".2%"),
+        )
+        style = "red" if row["problems"] else "dim"
+        table.add_row(*map(terminal.text, cells), terminal.text(_remarks(row), style))
+    terminal.stdout().print(table)
+    for row in rows:
+        for problem in row["problems"]:
+            report = terminal.print_error if check else terminal.print_warning
+            report(f"version {row['version']}: {problem}")
+
+
+def _figure(value: object, form: str) -> str:
+    return format(value, form) if isinstance(value, int | float) else "-"
+
+
+def _remarks(row: dict[str, Any]) -> str:
+    mode = (row["gate"] or {}).get("mode", "outputs")
+    remarks = {
+        "damaged": row["problems"],
+        "intact": row["checked"] and not row["problems"],
+        "no manifest": row["gate"] is None,
+        f"format: {row['format']}": row["format"] not in (None, "savedmodel"),
+        f"verify: {mode}": mode != "outputs",
+        f"rollback to {row['restores']}": row["restores"] is not None,
+        "held": row["held"],
+    }
+    return ", ".join(remark for remark, applies in remarks.items() if applies)
