@@ -16,8 +16,8 @@ from export_pipeline import storage
 from export_pipeline.config import paths
 from export_pipeline.config.fields import FunctionName, Location, Section
 from export_pipeline.config.settings import Settings
-from export_pipeline.storage.bucket import in_parallel
 from export_pipeline.storage.local import DISK
+from export_pipeline.storage.parallel import in_parallel
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.progress import Progress
 from export_pipeline.transforms.sources.detect import checkpoints_in, detect

@@ -37,8 +37,7 @@ def judge(job: Job, store: VersionStore) -> Job:
 
 def holds_on(identity: Identity, store: VersionStore) -> dict[str, Hold]:
     """The rollbacks that keep this export's source from being published, by source key."""
-    hold = store.held(identity.source_key)
-    return {identity.source_key: hold} if hold else {}
+    return {key: hold for key, hold in store.holds().items() if identity.has_source(key)}
 
 
 def _compare(job: Job, version: Version | None, store: VersionStore) -> tuple[Identity, str]:

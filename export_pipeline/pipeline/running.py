@@ -16,7 +16,7 @@ from export_pipeline.pipeline.planning import Planner, analysed, new_job
 from export_pipeline.pipeline.results import Result
 from export_pipeline.pipeline.watching import Watcher
 from export_pipeline.runners import SHARED_DISK, Runner
-from export_pipeline.storage.bucket import in_parallel
+from export_pipeline.storage.parallel import in_parallel
 from export_pipeline.store import write_models_config
 from export_pipeline.transforms.errors import ExportError, UsageError
 from export_pipeline.transforms.progress import listening

@@ -14,7 +14,7 @@ from export_pipeline.pipeline.inputs import Inputs, module_file
 from export_pipeline.pipeline.job import Job, Shipment
 from export_pipeline.pipeline.publishing import noting_moved_inputs
 from export_pipeline.pipeline.site import SHIPPED
-from export_pipeline.storage.bucket import in_parallel
+from export_pipeline.storage.parallel import in_parallel
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.sources.builder import is_users
 

@@ -14,7 +14,7 @@ from export_pipeline.config.fields import FunctionName
 from export_pipeline.pipeline.inputs import Stamp, stamp
 from export_pipeline.pipeline.job import Job
 from export_pipeline.stages.work import Work
-from export_pipeline.storage.bucket import in_parallel
+from export_pipeline.storage.parallel import in_parallel
 
 SHIPPED = "shipped"
 """The folder, in staging and on workers, under which the launcher's files keep their paths."""

@@ -138,7 +138,7 @@ def _identified(job: Job, builder: FunctionName, site: Site) -> Job:
     """Completes a builder's identity with what tracing has shown."""
     noted = job.work.notes["source"]
     traced = digest([noted["digest"], _training_state(job, site)])
-    identity = job.identity.marked(traced, noted.get("weights_digest", traced))
+    identity = job.identity.marked(traced, noted["weights_digest"])
     if identity.awaited != FILES_READ:
         return replace(job, identity=identity.knowing(traced))
     files = files_read.record(noted, builder, site.ready_ns, site.origin)
