@@ -6,6 +6,7 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import re
 import site
 import sys
 import sysconfig
@@ -64,14 +65,18 @@ def users_code(what: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users(f.filename)]
-        lines = traceback.format_list(frames) + traceback.format_exception_only(error)
-        raise ExportError(f"{what} failed:\n{''.join(lines).rstrip()}") from error
+        text = "".join(traceback.format_list(frames) + traceback.format_exception_only(error))
+        plain = re.sub(r"\x1b\[\d*m", "", text)  # Keras sets parts of its messages in bold.
+        raise ExportError(f"{what} failed:\n{plain.rstrip()}") from error
 
 
 def local_modules() -> list[str]:
     """The files of every module imported so far that is not part of an installed library."""
-    # Attribute access would wake lazy modules.
-    files = (inspect.getattr_static(m, "__file__", None) for m in list(sys.modules.values()))
+    modules = [
+        module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)
+    ]
+    # Plain attribute access would wake lazy modules.
+    files = (object.__getattribute__(module, "__dict__").get("__file__") for module in modules)
     local = {Path(file).resolve() for file in files if isinstance(file, str) and is_users(file)}
     return sorted(str(file) for file in local if file.is_file())
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.graph.flow import Place
 from export_pipeline.transforms.passes.files import Literal, Role, literal_paths, path_attribute
-from export_pipeline.transforms.tracing.editable import Editable
+from export_pipeline.transforms.tracing.editable import Editable, Same, Supplier
 from export_pipeline.transforms.tracing.owners import owner_of
 
 
@@ -27,6 +27,7 @@ class Assets:
         self.all: list[tf.saved_model.Asset] = []
         self._stored_strings = stored_strings
         self._paths: dict[int, tf.Tensor] = {}
+        self._hoisted: set[int] = set()
 
     def gather(self, editable: Editable, what: str) -> None:
         """Makes every literal path a capture, which `stand_in` then knows."""
@@ -42,20 +43,21 @@ class Assets:
             tensor = editable.capture_at(place)
             if tensor is None:
                 tensor = tf.constant(literal.values, tf.string)
-                if place.ref.node in place.body.nodes and not editable.hoist(place, tensor):
+                self._hoisted.add(id(tensor))
+                if not editable.hoist(place, tensor):
                     raise _cannot_travel(
                         editable, literal, what, "lies in a function that takes no assets"
                     )
             self._paths[id(tensor)] = tensor
 
-    def stand_in(self, tensor: tf.Tensor) -> Callable[[], tf.Tensor] | None:
+    def stand_in(self, tensor: tf.Tensor) -> Supplier | None:
         """Gives a captured string tensor's value in terms of assets; None if it names no file."""
         if tensor.shape.rank == 0:
             path = os.fsdecode(tensor.numpy())
             if id(tensor) in self._paths or (_exists(path) and owner_of(tensor) is not None):
                 # TensorFlow takes assets that share a tensor for one asset.
-                asset = self._add(path, tensor)
-                return lambda: asset.asset_path
+                own = None if id(tensor) in self._hoisted else tensor
+                return Same(self._add(path, own).asset_path)
         if id(tensor) not in self._paths:
             return None
         paths = map(os.fsdecode, tensor.numpy().flat)

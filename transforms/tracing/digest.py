@@ -40,7 +40,9 @@ def digests(model: SavedModel, with_names: bool = False) -> Digests:
     """`with_names` counts the names of ops and variables too, for settings that go by them."""
     stored = _stored(model.checkpoint) if model.checkpoint else {}
     assets = [_file(model, asset.filename) for asset in model.assets]
-    hasher = _GraphHasher(model.program, with_names)
+    # Restoring says which stored tensor each variable gets; saving only adds generated names.
+    restore = Ref.parse(model.meta_graph.saver_def.restore_op_name).node
+    hasher = _GraphHasher(model.program, [restore, *model.serving_reach().top], with_names)
     signatures = {
         name: [
             (side, key, hasher.top_tensor(info.name), info.dtype, str(info.tensor_shape))
@@ -52,33 +54,37 @@ def digests(model: SavedModel, with_names: bool = False) -> Digests:
     fed = [hasher.top_tensor(asset.tensor_info.name) for asset in model.assets]
     objects = model.meta_graph.object_graph_def.nodes
     trainable = [node.variable.trainable for node in objects if node.HasField("variable")]
-    graph = [hasher.body(model.program.top), signatures, fed, trainable]
+    graph = [hasher.top(), signatures, fed, trainable]
     return Digests(_hash([graph, stored, assets]), _hash([stored, sorted(set(assets))]))
 
 
 def graph_digest(program: Program, roots: Iterable[Ref]) -> str:
     """Of the ops behind these tensors of the top graph, without any weight."""
-    roots, hasher = list(roots), _GraphHasher(program, with_names=False)
-    needed = program.top.ancestors(ref.node for ref in roots)
-    return hasher.body(program.top, [n for n in program.top.nodes if n in needed], roots)
+    roots = list(roots)
+    return _GraphHasher(program, [ref.node for ref in roots], with_names=False).top(roots)
 
 
 class _GraphHasher:
-    def __init__(self, program: Program, with_names: bool) -> None:
+    """Hashes the part of a program that some nodes of its top graph need."""
+
+    def __init__(self, program: Program, roots: list[str], with_names: bool) -> None:
         self._program, self._with_names = program, with_names
         self._functions: dict[str, str] = {}
         self._shared_names: dict[bytes, int] = {}
-        self._top = {name: position for position, name in enumerate(program.top.nodes)}
+        needed = program.top.ancestors(roots)
+        self._top = {n: at for at, n in enumerate(n for n in program.top.nodes if n in needed)}
+
+    def top(self, results: Iterable[Ref] = ()) -> str:
+        return self._body(self._program.top, list(self._top), results)
 
     def top_tensor(self, name: str) -> tuple[int, int]:
         ref = Ref.parse(name)
         return self._top[ref.node], ref.output
 
-    def body(self, body: Body, names: list[str] | None = None, roots: Iterable[Ref] = ()) -> str:
-        names = list(body.nodes) if names is None else names
+    def _body(self, body: Body, names: list[str], results: Iterable[Ref]) -> str:
         index = {name: position for position, name in enumerate([*body.arguments, *names])}
         parts: list[Any] = [self._node(body, body.nodes[name], index) for name in names]
-        parts.append([(index[ref.node], ref.output) for ref in (*body.returns, *roots)])
+        parts.append([(index[ref.node], ref.output) for ref in results])
         if function := body.function:
             parts.append([argument.type for argument in function.signature.input_arg])
             parts.append(sorted(index[name] for name in function.control_ret.values()))
@@ -86,10 +92,11 @@ class _GraphHasher:
         return _hash(parts)
 
     def _node(self, body: Body, node: NodeDef, index: dict[str, int]) -> list[Any]:
-        name = re.sub(r"\d{2,}", "", node.name) if self._with_names and body.function else ""
+        # Long numbers in the names of a function's nodes are counters of this process.
+        name = re.sub(r"\d{2,}", "", node.name) if body.function else node.name
         return [
             self._function(node.op),
-            name or (node.name if self._with_names and node.op == "VarHandleOp" else ""),
+            name if self._with_names else "",
             node.device,
             [(index[ref.node], ref.output) for ref in body.inputs(node)],
             sorted(index[name] for name in body.controls(node)),
@@ -111,7 +118,8 @@ class _GraphHasher:
     def _function(self, name: str) -> str:
         if name in self._program.functions and name not in self._functions:
             self._functions[name] = "recursive"
-            self._functions[name] = self.body(self._program.functions[name])
+            body = self._program.functions[name]
+            self._functions[name] = self._body(body, list(body.nodes), body.returns)
         return self._functions.get(name, name)
 
 

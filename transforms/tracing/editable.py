@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef, FunctionDefLibrary
@@ -18,6 +18,8 @@ from export_pipeline.transforms.graph.program import LOOPS, Program, Reach
 from export_pipeline.transforms.passes.origins import origins, runners
 from export_pipeline.transforms.passes.servable import users_line
 
+Supplier = Callable[[], tf.Tensor]
+"""Gives what a function gets in the place of one of its captures."""
 FlatFunction = Callable[[Sequence[Any], Sequence[Any]], list[tf.Tensor]]
 """Takes the inputs and the captures, as flat lists, and gives the outputs as one."""
 
@@ -25,6 +27,15 @@ FlatFunction = Callable[[Sequence[Any], Sequence[Any]], list[tf.Tensor]]
 _PASSED_ON = ("Tin", "Targuments", "T")
 # These tie a function to twins with the same arguments.
 _TWIN_ATTRS = ("api_implements", "forward_function_name", "backward_function_name")
+
+
+class Same(NamedTuple):
+    """Supplies a tensor that already exists."""
+
+    tensor: tf.Tensor
+
+    def __call__(self) -> tf.Tensor:
+        return self.tensor
 
 
 class Editable:
@@ -121,9 +132,9 @@ class Editable:
         return Editable([function, *others], list(captures.values()))
 
     def compile(self) -> FlatFunction:
-        function = self._load() if self.edited else self.concrete
         if not self.edited:
-            return functools.partial(call_flat, function)
+            return functools.partial(call_flat, self.concrete)
+        function = self._load()
         return lambda inputs, captures: call_flat(function, [*inputs, *captures], [])
 
     def _load(self) -> Any:

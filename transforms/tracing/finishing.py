@@ -4,8 +4,17 @@ import keyword
 import os
 from collections.abc import Collection, Mapping
 
+import tensorflow as tf
+
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.savedmodel.model import SavedModel
+
+_NAMED_TWINS = {
+    "AnonymousHashTable": "HashTableV2",
+    "AnonymousMutableHashTable": "MutableHashTableV2",
+    "AnonymousMutableHashTableOfTensors": "MutableHashTableOfTensorsV2",
+    "AnonymousMutableDenseHashTable": "MutableDenseHashTableV2",
+}
 
 
 def provisional_names(names: Collection[str]) -> dict[str, str]:
@@ -39,6 +48,17 @@ def name_inputs(model: SavedModel, inputs: Mapping[str, Collection[str]]) -> Non
                     name.string_value = real[name.string_value]
         else:
             function.ClearField("function_spec")
+
+
+def name_anonymous_tables(model: SavedModel) -> None:
+    """In the C++ loader an anonymous table would be made anew, and empty, for every request."""
+    program = model.program
+    called = [f for node in program.top.nodes.values() for f in program.functions_of(node)]
+    creators = [f for f in called if [f.dtype(ref) for ref in f.returns] == [tf.resource]]
+    nodes = [node for body in (program.top, *creators) for node in body.nodes.values()]
+    for number, node in enumerate(node for node in nodes if node.op in _NAMED_TWINS):
+        node.op = _NAMED_TWINS[node.op]
+        node.attr["shared_name"].s = b"anonymous_table_%d" % number
 
 
 def forget_paths(model: SavedModel, paths: Collection[str]) -> None:

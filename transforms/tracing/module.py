@@ -96,8 +96,7 @@ def _with_signature_of(original: Any, bound: Bound) -> Any:
 def _update_lists(module: tf.Module, state: State, made: Recording, function: Any) -> None:
     # A function that was traced before remembers the variables that it made then.
     earlier = [reference() for reference in getattr(function, "_created_variables", None) or ()]
-    resources = [r for r in state.resources.values() if not isinstance(r, tf.data.Dataset)]
-    datasets = [r for r in state.resources.values() if isinstance(r, tf.data.Dataset)]
+    resources = state.resources.values()
     initializers = [getattr(resource, "_initializer", None) for resource in resources]
     named = {id(value) for value in vars(module).values()}
     annotated = [value for value in made.annotated if id(value) not in named]
@@ -106,7 +105,7 @@ def _update_lists(module: tf.Module, state: State, made: Recording, function: An
     _extend(module, "resources", resources)
     _extend(module, "initializers", initializers)
     _extend(module, "assets", state.assets.all)
-    _extend(module, "trackable_objects", [*annotated, *datasets, *_own_datasets(module)])
+    _extend(module, "trackable_objects", [*annotated, *_own_datasets(module)])
 
 
 def _own_datasets(module: tf.Module) -> list[Any]:

@@ -61,11 +61,15 @@ def save_traced(
         skeleton = Skeleton(built, state)
     del made  # Held until here: a table made while tracing may have no other holder.
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=keep_gradients)
+    # AutoGraph is slow to convert TensorFlow's own wrappers, and only gradients could need it.
+    save = tf.saved_model.save
+    save = save if keep_gradients else tf.autograph.experimental.do_not_convert(save)
     with users_code("Saving the model"), _quietly():
-        tf.saved_model.save(skeleton.root, str(folder), functions, options)
+        save(skeleton.root, str(folder), functions, options)
 
     model = SavedModel(folder)
     finishing.name_inputs(model, {name: endpoint.inputs for name, endpoint in endpoints.items()})
+    finishing.name_anonymous_tables(model)
     finishing.forget_paths(model, state.assets.by_path)
     place(model.program, device)
     model.file.write_bytes(model.proto.SerializeToString(deterministic=True))

@@ -1,6 +1,6 @@
 """Finds all the state that some functions use, and binds them to it in a form that can be saved."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,13 @@ from export_pipeline.transforms.passes.effects import TABLE_FILLS
 from export_pipeline.transforms.passes.servable import op_problems
 from export_pipeline.transforms.tracing import tables
 from export_pipeline.transforms.tracing.assets import Assets, MissingFileError
-from export_pipeline.transforms.tracing.editable import Editable, FlatFunction, remove_unused
+from export_pipeline.transforms.tracing.editable import (
+    Editable,
+    FlatFunction,
+    Same,
+    Supplier,
+    remove_unused,
+)
 from export_pipeline.transforms.tracing.owners import owner_of
 
 LARGE_CAPTURE_BYTES = 64 * 2**10
@@ -26,15 +32,13 @@ LARGE_CONSTANT_BYTES = 2**20
 LARGE_ENTRIES_BYTES = 64 * 2**20
 """The same for text and for a table's entries, which gain nothing from it but room in the graph."""
 
-_Supplier = Callable[[], tf.Tensor]
-
 
 @dataclass(frozen=True)
 class Bound:
     """A function that captures only what its `State` holds. It takes and gives flat lists."""
 
     function: FlatFunction
-    suppliers: Sequence[_Supplier]
+    suppliers: Sequence[Supplier]
     is_original: bool
     """Whether the concrete function that it came from would do just as well."""
 
@@ -55,7 +59,7 @@ class State:
         self.resources: dict[int, Any] = {}
         self.constants: list[tf.Variable] = []
         self.assets = Assets(self._stored_strings)
-        self._resolved: dict[int, tuple[tf.Tensor, _Supplier]] = {}
+        self._resolved: dict[int, tuple[tf.Tensor, Supplier]] = {}
         self._table_types: dict[int, tables.Types] = {}
         self._filled_at_load: set[int] = set()
         self._by_shared_name: dict[bytes, Any] = {}
@@ -80,36 +84,38 @@ class State:
                     editable.hoist(Place(body, Ref(node.name)), value)
         suppliers = [self._supplier(capture, what, fills) for capture in editable.captures]
         is_original = not editable.edited and all(
-            supply() is capture
+            isinstance(supply, Same) and supply.tensor is capture
             for supply, capture in zip(suppliers, editable.captures, strict=True)
         )
         return Bound(editable.compile(), suppliers, is_original)
 
-    def _supplier(self, capture: Any, what: str, fills: bool) -> _Supplier:
+    def _supplier(self, capture: Any, what: str, fills: bool) -> Supplier:
         if isinstance(capture, tf.Variable):
             return capture.read_value
         if capture.dtype == tf.string and (as_assets := self.assets.stand_in(capture)):
             return as_assets
         if id(capture) not in self._resolved:
             # Noted first, since a resource's initialiser captures the resource.
-            self._resolved[id(capture)] = capture, lambda: capture
-            if capture.dtype in (tf.resource, tf.variant):
-                handle = self._track(capture, what)
-                self._resolved[id(capture)] = capture, lambda: handle
-            elif _is_large(capture, fills):
-                name = f"constant_{len(self.constants)}"
-                self.constants.append(tf.Variable(capture, trainable=False, name=name))
-                self._resolved[id(capture)] = capture, self.constants[-1].read_value
+            self._resolved[id(capture)] = capture, Same(capture)
+            self._resolved[id(capture)] = capture, self._resolve(capture, what, fills)
         return self._resolved[id(capture)][1]
 
-    def _track(self, handle: tf.Tensor, what: str) -> tf.Tensor:
+    def _resolve(self, capture: tf.Tensor, what: str, fills: bool) -> Supplier:
+        if capture.dtype not in (tf.resource, tf.variant):
+            if not _is_large(capture, fills):
+                return Same(capture)
+            name = f"constant_{len(self.constants)}"
+            self.constants.append(tf.Variable(capture, trainable=False, name=name))
+            return self.constants[-1].read_value
+        if isinstance(owner := owner_of(capture), tf.data.Dataset):
+            make = self._bind(Editable.of(owner._trace_variant_creation()), what)
+            return lambda: make()[0]
+        return Same(self._track(capture, owner, what))
+
+    def _track(self, handle: tf.Tensor, owner: Any, what: str) -> tf.Tensor:
         """Tracks a handle's owner or a stand-in for it, and returns the handle to use."""
-        owner = owner_of(handle)
         if isinstance(owner, tf.Variable):
             self.variables[id(handle)] = owner
-            return handle
-        if isinstance(owner, tf.data.Dataset):
-            self.resources[id(handle)] = owner
             return handle
         kept = self._saveable(owner, what) if owner is not None else None
         if kept is None and (types := self._types_of(handle)):
@@ -146,8 +152,8 @@ class State:
     def _adopt(self, original: tf.Tensor, table: Any, what: str) -> tf.Tensor:
         """Has a table that we made stand for the one behind `original`."""
         handle = table.resource_handle
-        self._resolved[id(original)] = original, lambda: handle
-        self._resolved[id(handle)] = handle, lambda: handle
+        self._resolved[id(original)] = original, Same(handle)
+        self._resolved[id(handle)] = handle, Same(handle)
         is_plain = isinstance(
             getattr(table, "_initializer", None), tf.lookup.KeyValueTensorInitializer
         )
@@ -221,7 +227,7 @@ class State:
 
 def refuse_unservable(functions: Mapping[str, Editable]) -> None:
     """Done before saving, while the user's source lines are still known."""
-    found: Iterable[str] = [
+    found = [
         problem
         for what, editable in functions.items()
         for problem in op_problems(editable.program, editable.reach, what, editable.source_line)
