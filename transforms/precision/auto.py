@@ -1,5 +1,6 @@
 """`auto`: for each tensor, the smallest of int8, float16 and float32 with which the gate passes."""
 
+import itertools
 import math
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,7 +17,7 @@ from export_pipeline.transforms.gate.compare import Verdict, compare
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.loaders import LoaderError
 from export_pipeline.transforms.gate.signatures import Arrays, endpoints
-from export_pipeline.transforms.gate.subject import Subject
+from export_pipeline.transforms.gate.subject import LOADER_NAMES, Subject
 from export_pipeline.transforms.precision import ladder, survey
 from export_pipeline.transforms.precision.apply import apply_plan
 from export_pipeline.transforms.precision.ladder import Option, Upgrade
@@ -84,10 +85,11 @@ class Search:
 
     def _ask_source(self, calls: Sequence[Call]) -> tuple[_Asked, _Asked]:
         with Subject.source(self._port.source, self._port.signatures) as source:
-            parts = [part for call in calls for part in _halves(call, calls, source)]
-            answers = source.answer(parts)
-            if len(parts) > len(calls) and any(isinstance(a, LoaderError) for a in answers):
-                parts, answers = list(calls), source.answer(calls)
+            halved = [part for call in calls for part in _halves(call, calls, source)]
+            for parts, loader in itertools.product([halved, list(calls)], LOADER_NAMES):
+                answers = source.answer(parts, loader)
+                if not any(isinstance(answer, LoaderError) for answer in answers):
+                    break
         asked = []
         for call, answer in zip(parts, answers, strict=True):
             if isinstance(answer, LoaderError):

@@ -39,7 +39,7 @@ def rank_upgrades(options: Mapping[str, Sequence[Option]]) -> list[Upgrade]:
 
 
 def best_of(upgrades: Iterable[Upgrade]) -> dict[str, Option]:
-    return {key: option for key, option in sorted(upgrades, key=lambda u: u.option.bytes)}
+    return dict(sorted(upgrades, key=lambda upgrade: upgrade.option.bytes))
 
 
 def fewest_upgrades(ladder: Sequence[Upgrade], passes: Passes) -> list[Upgrade]:

@@ -23,8 +23,7 @@ from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.precision.decoding import Nodes, decode
 from export_pipeline.transforms.precision.plan import Plan, TensorPlan
 from export_pipeline.transforms.savedmodel.draft import Draft
-from export_pipeline.transforms.savedmodel.objects import Objects, Stored
-from export_pipeline.transforms.savedmodel.state import WIDENER
+from export_pipeline.transforms.savedmodel.objects import WIDENER, Objects, Stored
 
 _ArgSpec = collections.namedtuple(
     "FullArgSpec", "args varargs varkw defaults kwonlyargs kwonlydefaults annotations"

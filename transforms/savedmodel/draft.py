@@ -49,6 +49,8 @@ class Draft:
         self.custom = state.custom
         self.weights = self._list_weights(state)
         self.objects = Objects(model) if model.is_tf2 else None
+        if self.objects:
+            self.objects.forget_wideners()
         self._interfaces = self._list_interfaces()
         self.prefix = self.top.add("Placeholder", "restore/prefix", dtype=tf.string)
         kept = model.serving_reach().top | self._detach_custom_restores() | {self.prefix.node}

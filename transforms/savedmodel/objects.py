@@ -7,7 +7,9 @@ from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject, SavedOb
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 from export_pipeline.transforms.savedmodel.model import SavedModel
-from export_pipeline.transforms.savedmodel.state import WIDENER
+
+WIDENER = "_export_pipeline_widen"
+"""Starts the name of each object that widens a weight for Python's loader."""
 
 Stored = TrackableObjectGraph.TrackableObject
 GENERIC = {"identifier": "_generic_user_object", "version": {"producer": 1, "min_consumer": 1}}
@@ -25,7 +27,7 @@ class Objects:
         self.nodes = self.graph.nodes
         checkpoint = model.checkpoint and model.checkpoint.object_graph
         self.stored: dict[int, Stored] = dict(self._pair(checkpoint)) if checkpoint else {}
-        self._forget_wideners()
+        self._entries = model.checkpoint.entries.keys() if model.checkpoint else set()
 
     def add(self, parent: int | None = None, name: str = "", **fields: object) -> int:
         self.nodes.add(**fields)
@@ -45,10 +47,22 @@ class Objects:
         }
 
     def keys(self) -> set[str]:
-        return {a.checkpoint_key for record in self.stored.values() for a in record.attributes}
+        return {key for record in self.stored.values() for key in self._keys_of(record)}
 
     def functions(self) -> set[str]:
         return {name for node in self.nodes for name in _functions(node)}
+
+    def forget_wideners(self) -> None:
+        """Hands each weight of an earlier port back to its variable."""
+        for node in self.nodes:
+            for child in [c for c in node.children if c.local_name.startswith(WIDENER)]:
+                widener, record = self.nodes[child.node_id], self.stored.pop(child.node_id, None)
+                if record and WIDENER not in record.attributes[0].checkpoint_key:
+                    (functions,) = widener.saveable_objects.values()
+                    (variable,) = self._bound(self.nodes[functions.restore_function])
+                    self.stored[variable] = Stored(attributes=record.attributes[:1])
+                widener.user_object.SetInParent()
+                node.children.remove(child)
 
     def prune(self, keys: Collection[str], callable_too: Collection[str]) -> None:
         """Keeps the signatures, what they need, the owners of `keys` and the paths to all that.
@@ -56,6 +70,9 @@ class Objects:
         Other functions go, except those in `callable_too` that need nothing more.
         """
         needed = self._closure(self._roots(keys))
+        # A path that leads through a table needs the table, and one through a list just the list.
+        while tables := {i for i in self._owners(needed) - needed if not _is_plain(self.nodes[i])}:
+            needed = self._closure(needed | tables)
         owners = self._owners(needed)
         for node_id in sorted(needed & self.stored.keys() - self._descendants(0)):
             self.nodes[0].children.add(local_name=f"_state_{node_id}", node_id=node_id)
@@ -67,13 +84,13 @@ class Objects:
         }
         self.stored = {node_id: s for node_id, s in self.stored.items() if node_id in needed}
         for node_id in owners | needed:
-            _make_plain(self.nodes[node_id], keep_saveables=node_id in self.stored)
+            _forget_training(self.nodes[node_id], keep_saveables=node_id in self.stored)
         self._keep_only(sorted(needed | owners | extras))
 
     def checkpoint_graph(self) -> TrackableObjectGraph:
         """The checkpoint's side: the same ids, and the edges that lead to something stored."""
         graph = TrackableObjectGraph()
-        useful = self._owners(self.stored, any_kind=True) | self.stored.keys()
+        useful = self._owners(self.stored) | self.stored.keys()
         for node_id, node in enumerate(self.nodes[: max(useful) + 1]):
             record = graph.nodes.add(children=[c for c in node.children if c.node_id in useful])
             record.has_checkpoint_values.value = node_id in useful
@@ -110,17 +127,11 @@ class Objects:
                     Stored(attributes=record.attributes, registered_saver=record.registered_saver),
                 )
 
-    def _forget_wideners(self) -> None:
-        """Hands each weight of an earlier port back to its variable."""
-        for node in self.nodes:
-            for child in [c for c in node.children if c.local_name.startswith(WIDENER)]:
-                widener, record = self.nodes[child.node_id], self.stored.pop(child.node_id, None)
-                if record and WIDENER not in record.attributes[0].checkpoint_key:
-                    (functions,) = widener.saveable_objects.values()
-                    (variable,) = self._bound(self.nodes[functions.restore_function])
-                    self.stored[variable] = Stored(attributes=record.attributes[:1])
-                widener.user_object.SetInParent()
-                node.children.remove(child)
+    def _keys_of(self, record: Stored) -> Iterator[str]:
+        """A table's record says `…/table`, for `…/table-keys` and `…/table-values`."""
+        for key in (attribute.checkpoint_key for attribute in record.attributes):
+            longer = [] if key in self._entries else [k for k in self._entries if k.startswith(key)]
+            yield from longer or [key]
 
     def _roots(self, keys: Collection[str]) -> Iterator[int]:
         if signatures := self.child(0, "signatures"):
@@ -128,9 +139,7 @@ class Objects:
             yield from (child.node_id for child in self.nodes[signatures].children)
         for node_id, node in enumerate(self.nodes):
             if record := self.stored.get(node_id):
-                if record.registered_saver.name or any(
-                    attribute.checkpoint_key in keys for attribute in record.attributes
-                ):
+                if record.registered_saver.name or any(k in keys for k in self._keys_of(record)):
                     yield node_id
             elif node.WhichOneof("kind") in ("resource", "asset"):
                 yield node_id  # the init op fills every table, and is fed every asset
@@ -142,20 +151,19 @@ class Objects:
                 needed.add(node_id)
                 node = self.nodes[node_id]
                 pending += [*self._bound(node), *(d.node_id for d in node.dependencies)]
-                if not node.HasField("user_object"):
+                if not _is_plain(node):
                     pending += [child.node_id for child in node.children]
                 if node_id in self.stored:
                     for saveable in node.saveable_objects.values():
                         pending += [saveable.save_function, saveable.restore_function]
         return needed
 
-    def _owners(self, owned: Iterable[int], any_kind: bool = False) -> set[int]:
+    def _owners(self, owned: Iterable[int]) -> set[int]:
         """The root, and each object from which a path leads to one of `owned`."""
         parents = collections.defaultdict(list)
         for node_id, node in enumerate(self.nodes):
-            if any_kind or node.HasField("user_object"):
-                for child in node.children:
-                    parents[child.node_id].append(node_id)
+            for child in _held_by(node):
+                parents[child].append(node_id)
         owners, pending = {0}, list(owned)
         while pending:
             fresh = set(parents[pending.pop()]) - owners
@@ -166,7 +174,7 @@ class Objects:
     def _descendants(self, root: int) -> set[int]:
         seen, pending = {root}, [root]
         while pending:
-            fresh = {child.node_id for child in self.nodes[pending.pop()].children} - seen
+            fresh = _held_by(self.nodes[pending.pop()]) - seen
             seen |= fresh
             pending += fresh
         return seen
@@ -215,7 +223,17 @@ def _functions(node: SavedObject) -> list[str]:
     return list(node.function.concrete_functions)
 
 
-def _make_plain(node: SavedObject, keep_saveables: bool) -> None:
+def _held_by(node: SavedObject) -> set[int]:
+    """The children through which the loader restores. A function's captures are not among them."""
+    is_function = node.WhichOneof("kind") in ("function", "bare_concrete_function")
+    return set() if is_function else {child.node_id for child in node.children}
+
+
+def _is_plain(node: SavedObject) -> bool:
+    return node.HasField("user_object")
+
+
+def _forget_training(node: SavedObject, keep_saveables: bool) -> None:
     """Forgets that an object was a Keras layer or an optimizer: its metadata would be stale."""
     node.ClearField("slot_variables")
     if not keep_saveables:

@@ -12,11 +12,9 @@ from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.graph.flow import VARIABLES
 from export_pipeline.transforms.graph.inline import inline
-from export_pipeline.transforms.graph.program import PLAIN_CALLS
+from export_pipeline.transforms.graph.program import PLAIN_CALLS, Reach
 from export_pipeline.transforms.savedmodel.model import SavedModel
-
-WIDENER = "_export_pipeline_widen"
-"""Starts the name of each object that widens a weight for Python's loader."""
+from export_pipeline.transforms.savedmodel.objects import WIDENER, Objects
 
 _ASSIGNS = ("AssignVariableOp", "Assign")
 
@@ -50,27 +48,32 @@ def read_state(model: SavedModel) -> State:
     restore_op = model.meta_graph.saver_def.restore_op_name
     if not restore_op or not model.checkpoint:
         return State()
-    top, serving = model.program.top, model.serving_reach().top
+    top, reach = model.program.top, model.serving_reach()
+    serving, aliased = reach.top, _aliased(model, reach)
     writers = collections.defaultdict(list)
     for name in sorted(_flatten_restore(model, Ref.parse(restore_op).node) - serving):
         node = top.nodes[name]
-        targets = tuple(t for t in _targets(top, node) if t in serving)
+        targets = tuple(t for t in _targets(top, node) if t in serving or t in aliased)
         if targets and (reads := _reads(model, node)):
             writers[targets].append((node, reads))
     state = State()
     for targets, found in writers.items():
         (node, reads), *others = found
         key, spec = reads[0]
-        if not others and _is_plain(model, node, reads):
+        if not others and aliased.isdisjoint(targets) and _is_plain(model, node, reads):
             variable = Variable(targets[0], _part(model, key, spec, top, node))
             state.variables.setdefault(key, []).append(variable)
         else:
             state.custom |= {node.name: {key for key, _ in reads} for node, reads in found}
-    for key in state.keys - model.checkpoint.entries.keys():
-        raise ExportError(
-            f"{model.file} restores {key}, which {model.checkpoint.prefix}.index does not hold. "
-            "The graph and the variables come from different saves: copy the model again."
-        )
+    if model.is_tf2:
+        _add_overlooked(model, state, set().union(*writers))
+    for key in state.keys:
+        if not _fits(model, key, state.variables.get(key, [])):
+            raise ExportError(
+                f"{model.file} restores {key}, which {model.checkpoint.prefix}.index lacks or "
+                "holds in another shape or type. The graph and the variables come from different "
+                "saves: copy the model again."
+            )
     return state
 
 
@@ -83,6 +86,42 @@ def restored_by(top: Body, ref: Ref) -> tuple[str, str]:
             "told apart. Load the model in a builder and return its functions."
         )
     return keys[ref.output].decode(), specs[ref.output].decode()
+
+
+def _add_overlooked(model: SavedModel, state: State, restored: set[str]) -> None:
+    """Adds the variables that only Python's loader restores, so that a server's does too.
+
+    `tf.saved_model.save` of a Keras 3 model restores into copies that no signature reads.
+    """
+    objects, top = Objects(model), model.program.top
+    keys = {node_id: key for key, node_id in objects.variables().items()}
+    for name in sorted(model.serving_reach().top):
+        for call in model.program.calls(top, top.nodes[name]):
+            saved = objects.graph.concrete_functions.get(call.callee.name)
+            captures = reversed(saved.bound_inputs if saved else [])
+            for ref, node_id in zip(reversed(top.inputs(call.node)), captures, strict=False):
+                is_variable = top.nodes[ref.node].op in VARIABLES
+                if is_variable and node_id in keys and ref.node not in restored:
+                    restored.add(ref.node)
+                    state.variables.setdefault(keys[node_id], []).append(Variable(ref.node))
+
+
+def _fits(model: SavedModel, key: str, variables: list[Variable]) -> bool:
+    assert model.checkpoint
+    if key in model.checkpoint.encodings:
+        return True
+    if not (entry := model.checkpoint.entries.get(key)):
+        return False
+    for variable in variables:
+        node = model.program.top.nodes[variable.node]
+        shape = tuple(map(len, variable.part)) if variable.part else entry.shape
+        declared = tf.TensorShape(ops.attr(node, "shape").shape)
+        # The first `Variable` op wrote an unknown shape as a scalar's.
+        if ops.attr(node, "dtype").type != entry.dtype.as_datatype_enum or not (
+            declared.is_compatible_with(shape) or node.op == "Variable"
+        ):
+            return False
+    return True
 
 
 def _flatten_restore(model: SavedModel, restore_op: str) -> set[str]:
@@ -104,6 +143,19 @@ def _flatten_restore(model: SavedModel, restore_op: str) -> set[str]:
             return names
         for call in calls:
             inline(call)
+
+
+def _aliased(model: SavedModel, reach: Reach) -> set[str]:
+    """Top nodes whose resource serving also opens through another node, by its shared name."""
+    users = collections.defaultdict(set)
+    for body, node in model.program.nodes(reach):
+        if "shared_name" in node.attr and node.attr["shared_name"].s:
+            users[node.op, node.attr["shared_name"].s].add((body.name, node.name))
+    return {
+        name
+        for name, node in model.program.top.nodes.items()
+        if "shared_name" in node.attr and users[node.op, node.attr["shared_name"].s] - {("", name)}
+    }
 
 
 def _targets(top: Body, node: NodeDef) -> list[str]:
@@ -160,7 +212,8 @@ def _part(model: SavedModel, key: str, spec: str, top: Body, assign: NodeDef) ->
         )
     elif source.op == "Slice":
         starts, sizes = (top.constant(ref) for ref in top.inputs(source)[1:])
-        assert starts is not None and sizes is not None
+        assert starts is not None
+        assert sizes is not None
         box = tuple(
             axis if size < 0 else range(start, start + size)
             for start, size, axis in zip(starts.tolist(), sizes.tolist(), whole, strict=True)

@@ -1,0 +1,99 @@
+"""The automatic choice of precision."""
+
+import math
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from export_pipeline import ExportError
+from export_pipeline.config.settings import Settings
+from export_pipeline.stages.port import port
+from export_pipeline.stages.work import Work
+from export_pipeline.transforms.precision import ladder
+from export_pipeline.transforms.precision.ladder import Option, Upgrade
+from tests.precision.models import assert_answers, normal, save
+
+
+def rungs(count):
+    return [Upgrade(str(n), Option("float16", 2, 0)) for n in range(count)]
+
+
+@given(st.integers(1, 2000), st.sets(st.integers(0, 1999), max_size=5))
+def test_the_search_passes_in_logarithmic_trials(count, culprits):
+    upgrades, trials = rungs(count), []
+    needed = {upgrades[n % count] for n in culprits}
+
+    def passes(taken):
+        trials.append(taken)
+        return needed <= set(taken)
+
+    found = ladder.fewest_upgrades(upgrades, passes)
+    assert needed <= set(found)
+    assert len(trials) <= ladder.ROUNDS * (math.log2(count) + 3)
+    if len(needed) < 2:
+        assert set(found) == needed
+
+
+def test_climbing_ends_at_the_top_if_nothing_passes():
+    assert ladder.climb(rungs(100), [], lambda _: False) == rungs(100)
+    assert 40 <= len(ladder.climb(rungs(100), [], lambda taken: len(taken) >= 40)) <= 80
+
+
+def test_ranking_prefers_error_removed_for_each_byte():
+    options = {
+        "large": [Option("int8", 100, 0.02), Option("float32", 400, 0)],
+        "small": [Option("int8", 1, 0.01), Option("float16", 2, 1e-4), Option("float32", 4, 0)],
+    }
+    ranked = [(key, option.storage) for key, option in ladder.rank_upgrades(options)]
+    assert ranked == [("small", "float16"), ("large", "float32"), ("small", "float32")]
+
+
+@pytest.fixture(scope="module")
+def spiky(tmp_path_factory):
+    """Of six matrices, one has an outlier in each block, on an input that is always zero."""
+    folder = tmp_path_factory.mktemp("spiky")
+    weights = [normal(64, 64, seed=n) for n in range(6)]
+    weights[3][0] = 300
+    x = normal(16, 64)
+    x[:, 0] = 0
+    np.savez(folder / "rows.npz", x=x)
+    variables = [tf.Variable(w) for w in weights]
+    save(folder / "model", lambda m, x: tf.add_n([x @ w for w in m.w]), x, w=variables)
+    return folder, x, x @ sum(weights)
+
+
+def run_auto(folder, target, **settings):
+    work = Work(
+        Settings(name="m", source="m", precision="auto", **settings), reference=folder / "model"
+    )
+    return port(work, target)
+
+
+@pytest.mark.parametrize(
+    ("limit", "usual", "spiked"),
+    [(0.9, "int8", "int8"), (0.02, "int8", "float16"), (1e-6, "float32", "float32")],
+)
+def test_each_tensor_gets_the_smallest_that_passes(spiky, tmp_path, limit, usual, spiked):
+    folder, x, wanted = spiky
+    work = run_auto(folder, tmp_path, samples=str(folder / "rows.npz"), max_error=limit)
+    plan = work.notes["plan"]
+    assert [t["storage"] for t in plan["tensors"]] == [usual] * 3 + [spiked] + [usual] * 2
+    assert all("gate" in tensor["reason"] for tensor in plan["tensors"])
+    assert (plan["search"]["searched_rows"], plan["search"]["confirmed_rows"]) == (8, 8)
+    assert_answers(work.result, x, wanted, max(limit, 1e-5))
+
+
+def test_rows_that_the_search_did_not_see_can_overrule_it(spiky, tmp_path):
+    folder, x, _ = spiky
+    np.savez(tmp_path / "rows.npz", x=np.concatenate([np.eye(64, dtype=np.float32)[[0] * 16], x]))
+    work = run_auto(folder, tmp_path, samples=str(tmp_path / "rows.npz"), max_error=0.02)
+    assert work.notes["plan"]["search"]["upgrades_added_to_confirm"] == 1
+    assert work.notes["plan"]["tensors"][3]["storage"] == "float16"
+
+
+def test_auto_asks_for_samples(spiky, tmp_path):
+    with pytest.raises(ExportError, match="needs samples"):
+        run_auto(spiky[0], tmp_path)
