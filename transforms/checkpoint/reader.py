@@ -220,7 +220,7 @@ def _numbers(entry: Entry) -> Iterator[np.ndarray]:
 def _strings(entry: Entry) -> np.ndarray:
     whole = np.empty(entry.shape, object)
     for piece in entry.pieces:
-        part = whole[(*_slices(piece.box), ...)]
+        part = whole[_slices(piece.box)] if piece.box else whole
         part[...] = payloads.read_strings(piece).reshape(part.shape)
     return whole.reshape(-1)
 

@@ -180,7 +180,8 @@ def _is_tame(value: np.ndarray | None, op: str) -> bool:
 
 
 def _upstream(body: Body, products: set[str], able: set[str]) -> set[str]:
-    found, pending = set(), list(products)
+    found: set[str] = set()
+    pending = list(products)
     while pending:
         fresh = {ref.node for ref in _float_inputs(body, body.nodes[pending.pop()])} & able - found
         found |= fresh
@@ -189,7 +190,8 @@ def _upstream(body: Body, products: set[str], able: set[str]) -> set[str]:
 
 
 def _fused(body: Body, products: set[str], able: set[str]) -> set[str]:
-    found, pending = set(), list(products)
+    found: set[str] = set()
+    pending = list(products)
     while pending:
         readers = [reader for reader, _ in body.readers(Ref(pending.pop()))]
         if len(readers) == 1 and readers[0].op in _FUSED and readers[0].name in able:

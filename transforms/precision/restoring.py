@@ -19,7 +19,8 @@ def add_restores(draft: Draft, plan: Plan) -> dict[str, str]:
     for number, tensor in enumerate(plan.tensors):
         nodes = Nodes(draft.top, f"restore/{number}")
         stored = [outputs[name] for name in tensor.stored()]
-        whole = decode(nodes, tensor.encoding, stored) if tensor.widened else stored[0]
+        encoding = tensor.encoding if tensor.widened else None
+        whole = decode(nodes, encoding, stored) if encoding else stored[0]
         for variable in draft.weights[tensor.key].variables:
             value = _part(nodes, tensor, whole, variable.part) if variable.part else whole
             target, dtype = Ref(variable.node), tf.as_dtype(tensor.memory)

@@ -25,7 +25,7 @@ from export_pipeline.transforms.precision.plan import Plan, TensorPlan
 from export_pipeline.transforms.savedmodel.draft import Draft
 from export_pipeline.transforms.savedmodel.objects import WIDENER, Objects, Stored
 
-_ArgSpec = collections.namedtuple(
+FullArgSpec = collections.namedtuple(
     "FullArgSpec", "args varargs varkw defaults kwonlyargs kwonlydefaults annotations"
 )
 
@@ -140,7 +140,7 @@ def _expose(
     saved.canonicalized_input_signature.CopyFrom(encode((arguments, {})))
     saved.output_signature.CopyFrom(encode(result))
     flat = body.arguments[: len(body.arguments) - len(captures)]
-    spec = _ArgSpec(["tensors"] * len(arguments), None, None, None, [], None, {})
+    spec = FullArgSpec(["tensors"] * len(arguments), None, None, None, [], None, {})
     function = {
         "concrete_function_name": body.name,
         "argument_keywords": flat,

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Collection, Iterable, Iterator
+from typing import TypeAlias
 
 from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject, SavedObjectGraph
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
@@ -11,7 +12,7 @@ from export_pipeline.transforms.savedmodel.model import SavedModel
 WIDENER = "_export_pipeline_widen"
 """Starts the name of each object that widens a weight for Python's loader."""
 
-Stored = TrackableObjectGraph.TrackableObject
+Stored: TypeAlias = TrackableObjectGraph.TrackableObject
 GENERIC = {"identifier": "_generic_user_object", "version": {"producer": 1, "min_consumer": 1}}
 
 
