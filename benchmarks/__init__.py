@@ -1,0 +1,1 @@
+"""Comparisons that are measured side by side in one run. See docs/benchmarks.md."""

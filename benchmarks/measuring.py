@@ -1,0 +1,53 @@
+"""What the benchmarks share: the processor, fresh processes, and verdicts."""
+
+import multiprocessing
+import os
+import platform
+import re
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+EXECUTABLE = str(Path(sys.executable).with_name("export-pipeline"))
+_FLAGS = ("avx2", "f16c", "avx512f", "avx512_vnni", "avx512_bf16", "avx512_fp16", "amx_bf16")
+
+
+def cpu_flags() -> list[str]:
+    """Those that decide how fast narrow types are."""
+    words = set(_cpu_info().split())
+    return [flag for flag in _FLAGS if flag in words]
+
+
+def processor() -> str:
+    name = re.search(r"model name\s*: (.*)", _cpu_info())
+    flags = " ".join(cpu_flags()) or "none"
+    return f"{name[1] if name else platform.machine()}, {os.cpu_count()} cores; flags: {flags}"
+
+
+def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def memory_megabytes(field: str = "VmRSS") -> float:
+    """This process's resident memory, or with `VmHWM` its peak."""
+    line = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(line[1]) * 1024 / 1e6
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def judge(what: str, figure: float, *, at_most: float = 0, at_least: float = 0) -> None:
+    met = figure <= at_most if at_most else figure >= at_least
+    goal = f"<= {at_most:g}" if at_most else f">= {at_least:g}"
+    print(f"  {what}: {figure:.3g} (goal {goal}: {'met' if met else 'MISSED'})", flush=True)
+
+
+def _cpu_info() -> str:
+    file = Path("/proc/cpuinfo")
+    return file.read_text() if file.exists() else ""
