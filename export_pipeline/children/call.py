@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from export_pipeline.children import debugging
+from export_pipeline.children.keras_choice import environment_for_child
 from export_pipeline.children.launch import ForkServer, prepare_children
 from export_pipeline.children.messages import Advanced, Raised, Request, Returned
 from export_pipeline.children.printing import Stream
@@ -51,7 +52,7 @@ def run_in_child(
     request = Request(
         function,
         pickle.dumps(arguments),
-        dict(os.environ),
+        environment_for_child(),
         str(Path.cwd()),
         [*import_path, *sys.path],
     )

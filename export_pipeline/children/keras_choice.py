@@ -11,6 +11,19 @@ import os
 import sys
 from pathlib import Path
 
+VARIABLE = "TF_USE_LEGACY_KERAS"
+
+
+def environment_for_child() -> dict[str, str]:
+    """Our environment, but for the choice that an import of tf.Transform has made in it."""
+    environment = dict(os.environ)
+    if "tensorflow_transform" in sys.modules:
+        import psutil
+
+        if VARIABLE not in psutil.Process().environ():  # As it was when the process began.
+            environment.pop(VARIABLE, None)
+    return environment
+
 
 def reopen_keras_choice() -> None:
     sys.meta_path.insert(0, _LegacyKerasFinder())
@@ -19,8 +32,8 @@ def reopen_keras_choice() -> None:
 class _LegacyKerasFinder:
     def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
         if name == "tensorflow_transform.keras_lib":
-            os.environ.setdefault("TF_USE_LEGACY_KERAS", "0")
-        wanted = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
+            os.environ.setdefault(VARIABLE, "0")
+        wanted = os.environ.get(VARIABLE) in ("1", "true", "True")
         if name != "tensorflow.keras" or not wanted:
             return None
         legacy = importlib.util.find_spec("tf_keras")

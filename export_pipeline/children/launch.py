@@ -11,7 +11,7 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from export_pipeline.children import debugging
+from export_pipeline.children import debugging, keras_choice
 from export_pipeline.transforms.errors import ExportError
 
 # With -P, a `random.py` in the working directory cannot stand in for the real one.
@@ -37,7 +37,7 @@ class ForkServer:
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
-                env=quiet | dict(os.environ),
+                env=quiet | dict(os.environ) | {keras_choice.VARIABLE: "0"},  # Each child chooses.
                 start_new_session=True,  # Ctrl-C reaches the caller, which stops us in order.
             )
 

@@ -9,11 +9,10 @@ import contextlib
 import gc
 import importlib
 import os
-import select
 import signal
 import socket
 import sys
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import NoReturn
 
 from export_pipeline.children import child
@@ -60,7 +59,7 @@ class _Server:
             watched = {
                 line: pid for pid, line in self._lifelines.items() if pid not in self._killed
             }
-            ready = select.select([self._control, self._signals, *watched], [], [])[0]
+            ready = wait([self._control, self._signals, *watched])
             for line in watched.keys() & ready:
                 self._kill(watched[line])
             if self._signals in ready:

@@ -78,6 +78,12 @@ def _leave(code: int) -> NoReturn:
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
+    try:
+        # absl's parser does this itself only in a program that defines absl flags.
+        arguments = flags.FLAGS.read_flags_from_files(arguments, force_gnu=True)
+    except (flags.Error, UnicodeError) as error:
+        terminal.print_error(error)
+        sys.exit(2)
     chosen = arguments[0] if arguments and arguments[0] in COMMANDS else None
     beam_options: list[str] = []
     if chosen in _BEAM_COMMANDS and "--" in arguments:
@@ -88,10 +94,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     if not arguments:
         parser.print_help(sys.stderr)
         parser.exit(2)
-    try:
-        options, unknown = parser.parse_known_args(arguments)
-    except flags.Error as error:  # An unreadable --flagfile.
-        parser.error(str(error))
+    options, unknown = parser.parse_known_args(arguments)
     if unknown:
         command = commands[options.command]
         command.error(_unknown_argument(unknown[0], command, options.command))
@@ -113,12 +116,7 @@ def _parsers(
     )
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name in names:
-        try:  # BUILDING
-            module = importlib.import_module(f"export_pipeline.cli.{name}")
-        except ImportError:
-            if len(names) == 1:
-                raise
-            continue
+        module = importlib.import_module(f"export_pipeline.cli.{name}")
         command = subparsers.add_parser(
             name, help=module.HELP, description=module.HELP, allow_abbrev=False
         )

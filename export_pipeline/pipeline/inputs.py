@@ -151,7 +151,7 @@ def _common_start(names: list[str], *, whole_names: bool) -> str:
 def _locations(settings: Settings) -> Iterator[tuple[str, Callable[[str], Sequence[Path]]]]:
     """Each location, with a way to find the local files that count there."""
     if isinstance(settings.source, Location):
-        yield settings.source, lambda location: detect(location).files
+        yield settings.source, _detected
         settings = settings.model_copy(update={"source": None})
     for step in settings.weights:
         find: Callable[[str], Sequence[Path]] = _everything_at
@@ -166,13 +166,20 @@ def _locations(settings: Settings) -> Iterator[tuple[str, Callable[[str], Sequen
 
 def _model_files(location: str) -> Sequence[Path]:
     """In a training folder, logs and older checkpoints come and go without changing anything."""
-    with contextlib.suppress(ExportError):
-        return detect(location).files
+    with contextlib.suppress(ExportError):  # Then all that is there counts.
+        return [file for match in paths.matches(location) for file in _detected(match)]
     return ()
 
 
+def _detected(location: str) -> Sequence[Path]:
+    """The files of a model, and the file by which it was named, such as `checkpoint`."""
+    return [*detect(location).files, *filter(Path.is_file, [Path(location)])]
+
+
 def _last_checkpoints(location: str, last: int | None) -> Sequence[Path]:
-    prefixes = checkpoints_in(location)[-(last or 0) :] if Path(location).is_dir() else []
+    if not Path(location).is_dir():
+        return _model_files(location)
+    prefixes = checkpoints_in(location)[-(last or 0) :]
     return [file for prefix in prefixes for file in detect(prefix).files]
 
 

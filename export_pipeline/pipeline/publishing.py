@@ -30,10 +30,20 @@ def published(job: Job, version: Version, store: VersionStore) -> Job:
     """Ends a job whose version is in the store."""
     if job.settings.version_number is not None and (warning := store.warning_for(version.number)):
         job = job.warning(warning)
+    if not loads_from(version.path):
+        job = job.warning(
+            f"TensorFlow reads the brackets or backslashes in {job.model_dir} as a pattern, and "
+            "will not find the weights there. Serve the model from a path without them"
+        )
     job = job.ending("published", version)
     assert job.result
     figures = {name: job.work.notes[name] for name in job.work.notes.keys() & {"figures"}}
     return pruned(replace(job, result=replace(job.result, notes=job.result.notes | figures)), store)
+
+
+def loads_from(location: str) -> bool:
+    """Whether TensorFlow, which takes a checkpoint's path for a glob, finds files in this place."""
+    return "[" not in location and "\\" not in location
 
 
 def pruned(job: Job, store: VersionStore) -> Job:

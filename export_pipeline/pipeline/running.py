@@ -50,7 +50,7 @@ def run_export(settings: Settings, model_dir: str, choices: Choices, watcher: Wa
     """Runs one export through the same stages, without Beam."""
     # A server that finds its base path empty unloads the model, so only publishing creates it.
     home = staging.home_for(model_dir, workers_elsewhere=False)
-    beside = home if storage.is_remote(model_dir) else str(Path(model_dir).parent)
+    beside = home if home != model_dir else str(Path(model_dir).parent)
     if not os.path.isdir(home):  # noqa: PTH112 (never raises)
         home = beside
     elif not choices.dry_run and home != beside:

@@ -24,7 +24,7 @@ _FETCHED = "fetched"
 
 
 def job_folder(job: Job) -> str:
-    return storage.join(job.staging, job.id)
+    return storage.join(job.staging, f".job-{job.id}")
 
 
 @contextlib.contextmanager
@@ -52,13 +52,10 @@ class Site:
         self._download(self._job.staged)
         self._before = self._files_made()
         self._receive_shipment(with_code=with_code)
-        work = _moved(self._job.work, self.path)
+        work = _moved(self._job.work, lambda path: self._root / path)
         work = replace(work, settings=work.settings.map_locations(self._local))
         self.ready_ns = time.time_ns()
         return work
-
-    def path(self, portable: Path) -> Path:
-        return self._root / portable
 
     def result(self) -> Path:
         """The folder to publish, and nothing else."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from export_pipeline import storage
+from export_pipeline.pipeline.publishing import loads_from
 from export_pipeline.storage.schemes import backend_for
 from export_pipeline.store.workspaces import (
     BucketWorkspaces,
@@ -36,7 +37,7 @@ def home_for(output: str, *, workers_elsewhere: bool) -> str:
     """On the output's own disk, publishing links files in place of copying them."""
     if storage.is_remote(output):
         return storage.join(output, ".staging") if workers_elsewhere else tempfile.gettempdir()
-    return output
+    return output if loads_from(output) else tempfile.gettempdir()
 
 
 def sweep(home: str) -> None:

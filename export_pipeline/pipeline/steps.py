@@ -9,7 +9,6 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from export_pipeline.children import (
     ChildDied,
@@ -21,7 +20,6 @@ from export_pipeline.children import (
 from export_pipeline.config.fields import FunctionName
 from export_pipeline.pipeline import files_read, memory, posting, publishing
 from export_pipeline.pipeline.identity import FILES_READ
-from export_pipeline.pipeline.inputs import Checksums, digest
 from export_pipeline.pipeline.job import Job
 from export_pipeline.pipeline.judging import judge
 from export_pipeline.pipeline.session import Session
@@ -137,20 +135,13 @@ def _trace(job: Job, site: Site, stage: str) -> Job:
 def _identified(job: Job, builder: FunctionName, site: Site) -> Job:
     """Completes a builder's identity with what tracing has shown."""
     noted = job.work.notes["source"]
-    traced = digest([noted["digest"], _training_state(job, site)])
+    traced = noted["digest"]
     identity = job.identity.marked(traced, noted["weights_digest"])
     if identity.awaited != FILES_READ:
         return replace(job, identity=identity.knowing(traced))
     files = files_read.record(noted, builder, site.ready_ns, site.origin)
     identity = identity.knowing(files_read.digest_of(files))
     return replace(job, identity=identity, work=job.work.noting(files_read=files))
-
-
-def _training_state(job: Job, site: Site) -> list[str]:
-    """A checkpoint to train from also holds what no signature reaches, such as optimizer slots."""
-    if job.work.training is None:
-        return []
-    return Checksums().of(sorted(filter(Path.is_file, site.path(job.work.training).rglob("*"))))
 
 
 def _measure(job: Job, site: Site, stage: str) -> Job:

@@ -93,7 +93,7 @@ def _plan(export: Any, output: str, base: str, choices: Choices) -> Any:
         return Result(str(name), "failed", error=str(error))
     job = new_job(settings, storage.join(output, settings.name), choices)
     job = Planner().plan(*analysed([job], output))
-    return replace(job, staging=storage.join(output, ".staging"))
+    return replace(job, staging=output)
 
 
 def _run_step(job: Any, name: str) -> Any:

@@ -1,0 +1,132 @@
+"""The results of a run for people: one export in some detail, or many as a table."""
+
+import collections
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from export_pipeline.cli import terminal
+from export_pipeline.pipeline.results import Result
+
+_STYLES = {
+    "published": "green",
+    "unchanged": "dim",
+    "held": "yellow",
+    "planned": "cyan",
+    "failed": "bold red",
+}
+_FIGURES = ("version", "source", "result", "ratio", "error", "agreement")
+_LOADERS = {"cpp": "C++", "python": "Python"}
+
+
+def print_summary(results: Sequence[Result]) -> None:
+    if len(results) == 1:
+        _print_details(results[0])
+    else:
+        _print_table(results)
+
+
+def _print_details(result: Result) -> None:
+    heading = [
+        terminal.text(f"{result.name}:", "bold"),
+        terminal.text(result.status, _STYLES[result.status]),
+        *([terminal.text(_nearby(result.path))] if result.status == "published" else []),
+        *([terminal.text(f"({result.reason})", "dim")] if result.reason else []),
+    ]
+    terminal.stdout().print(*heading, soft_wrap=True)
+    if result.status == "published":
+        for label, value in _details(result):
+            line = (terminal.text(f"  {label:9}", "dim"), terminal.text(value))
+            terminal.stdout().print(*line, soft_wrap=True)
+
+
+def _details(result: Result) -> Iterator[tuple[str, str]]:
+    cells, notes = _cells(result), result.notes
+    plan, gate = notes.get("plan", {}), notes.get("gate", {})
+    if cells["ratio"]:
+        yield "size", f"{cells['source']} -> {cells['result']} ({cells['ratio']})"
+    if before := plan.get("source_precision"):
+        after = plan.get("precision") or before
+        yield "precision", before if before == after else f"{before} -> {after}"
+    if tracked := _counts(notes.get("tracked", {})):
+        yield "tracked", tracked
+    for node in notes.get("stripped", ()):
+        yield "stripped", f"{node['kind']} {node['node']} {node['detail']}".rstrip()
+    yield "gate", _checked(gate)
+    if cells["error"]:
+        yield "error", _worst(gate, "error", cells["error"])
+    if cells["agreement"]:
+        yield "agreement", _worst(gate, "agreement", cells["agreement"])
+    if accuracy := gate.get("accuracy"):
+        yield "accuracy", f"{accuracy['source']:.4g} -> {accuracy['result']:.4g}"
+
+
+def _counts(tracked: dict[str, list[Any]]) -> str:
+    found = {kind: len(things) for kind, things in tracked.items() if things}
+    return ", ".join(
+        f"{n} {kind.removesuffix('s') if n == 1 else kind}" for kind, n in found.items()
+    )
+
+
+def _checked(gate: dict[str, Any]) -> str:
+    if gate.get("mode", "none") == "none":
+        return "not run"
+    names = [_LOADERS.get(name, name) for name in gate["loaders"]]
+    loaders = f"in the {' and '.join(names)} loader{'s' * (len(names) > 1)}"
+    if gate["mode"] == "load" or not gate.get("rows"):
+        return f"loads {loaders}"
+    kind = "generated" if gate["inputs"] == "generated" else "sample"
+    return f"passed on {gate['rows']} {kind} row{'s' * (gate['rows'] > 1)}, {loaders}"
+
+
+def _worst(gate: dict[str, Any], figure: str, shown: str) -> str:
+    """A figure, with the limit of the output that it comes from."""
+    worst = gate["max_error" if figure == "error" else "min_agreement"]
+    limits = [out[f"{figure}_limit"] for out in gate["outputs"] if out.get(figure) == worst]
+    return f"{shown} (limit {limits[0]})" if limits else shown
+
+
+def _print_table(results: Sequence[Result]) -> None:
+    """Columns that no result fills are left out."""
+    rows = [_cells(result) for result in results]
+    columns = [name for name in rows[0] if any(row[name] for row in rows)]
+    table = terminal.table(*columns, right=_FIGURES)
+    for column in table.columns:
+        column.no_wrap = column.header in ("status", *_FIGURES)
+    for row in rows:
+        styles = {"status": _STYLES[row["status"]], "why": "dim"}
+        table.add_row(*(terminal.text(row[name], styles.get(name, "")) for name in columns))
+    counts = collections.Counter(result.status for result in results)
+    tally = ", ".join(f"{counts[status]} {status}" for status in _STYLES if counts[status])
+    if path := next((result.path for result in results if result.path), None):
+        tally += f", in {_nearby(path.rsplit('/', 2)[0])}"
+    terminal.stdout().print(table, "", terminal.text(tally), sep="\n")
+
+
+def _cells(result: Result) -> dict[str, str]:
+    after = result.bytes if result.status != "held" else None
+    before = result.source_bytes if after else None
+    gate = result.notes.get("gate") or {}
+    return {
+        "export": result.name,
+        "status": result.status,
+        "version": "" if result.version is None else str(result.version),
+        "source": terminal.size(before) if before else "",
+        "result": terminal.size(after) if after else "",
+        "ratio": f"{after / before:.2f}" if before and after else "",
+        "error": _figure(gate.get("max_error"), ".2g"),
+        "agreement": _figure(gate.get("min_agreement"), ".4g"),
+        "why": result.reason,
+    }
+
+
+def _figure(value: float | str | None, form: str) -> str:
+    """A manifest holds infinity and NaN as text."""
+    return "" if value is None else format(float(value), form)
+
+
+def _nearby(path: str | None) -> str:
+    with contextlib.suppress(ValueError):
+        return str(Path(path or "").relative_to(Path.cwd()))
+    return path or ""
