@@ -25,6 +25,7 @@ from export_pipeline.transforms.sources.detect import detect
 from export_pipeline.transforms.sources.keras_file import load_keras
 from export_pipeline.transforms.tracing.save import save_traced
 from export_pipeline.transforms.weights import training
+from export_pipeline.transforms.weights.hdf5_optimizer import mend_optimizer
 from export_pipeline.transforms.weights.revision import PREFIX, Revision, in_float32
 
 KERAS_FILE = "model.keras"
@@ -44,8 +45,12 @@ def keep_training_state(work: Work, folder: Path, built: Any) -> Work:
             training.save_object(built, state)
             work = replace(work, training=state)
         return work
-    training.save_object(built, state)
     source = work.notes["source"]
+    if source["kind"] == "keras":
+        mend_optimizer(built, detect(str(work.settings.source)).path)
+        if getattr(built, "optimizer", None) is None or not built.optimizer.iterations.numpy():
+            work = work.noting("No optimizer state could be read from the source, so none is kept.")
+    training.save_object(built, state)
     if "digest" in source:
         source = source | {"digest": training.digest(built, state, source["digest"])}
     return replace(work, training=state).noting(source=source)
@@ -146,6 +151,7 @@ def _build(settings: Settings) -> Any:
         return call_builder(settings.source, settings.args)
     file = detect(settings.source).path
     model = load_keras(file, settings.trust_lambda_layers, with_optimizer=True)
+    mend_optimizer(model, file)
     not_ours = (OSError, ValueError, LookupError, TypeError, zipfile.BadZipFile)
     with contextlib.suppress(*not_ours), zipfile.ZipFile(file) as archive:
         policy.pin_layers(model, json.loads(archive.comment)["pinned_to_float32"])

@@ -79,6 +79,11 @@ def test_global_online_and_target_are_synced_within_a_checkpoint(tmp_path, kind)
     assert kind == "tf2" or result["main/online/dense/kernel/Adam"] == [[9, 9]]
 
 
+def test_names_match_whatever_number_keras_gave_the_model(model, tmp_path):
+    step = {"from": tf1_checkpoint(tmp_path / "ckpt", named("sequential_3/", 4.0))}
+    assert answer(run_steps(tmp_path, model, {"restore": step})) == 6
+
+
 def test_near_misses_are_named_and_then_renamed_or_ignored(model, tmp_path):
     tensors = {"dense/kernal": [[4.0, 4.0]], "dense/bias": [1.0, 1.0], "optimizer/gain": [1.0]}
     step = {"from": tf1_checkpoint(tmp_path / "ckpt", tensors)}

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 
 from export_pipeline import ExportError
 from export_pipeline.config.settings import Settings
@@ -111,6 +112,27 @@ def test_a_keras_file_remembers_its_pinned_layers_from_export_to_export(tmp_path
     assert [layer.dtype_policy.name for layer in model.layers] == kinds
 
 
+@pytest.mark.parametrize(
+    ("library", "kinds"),
+    [
+        (keras, keras.optimizers),
+        (tf_keras, tf_keras.optimizers),
+        (tf_keras, tf_keras.optimizers.legacy),
+    ],
+)
+def test_training_goes_on_from_the_optimizer_in_an_h5_file(tmp_path, library, kinds):
+    model = library.Sequential([library.Input((2,)), library.layers.Dense(2)])
+    model.compile(kinds.Adam(0.1), "mean_squared_error", run_eagerly=True)
+    model.train_on_batch(X, 9 * X)
+    model.save(str(tmp_path / "model.h5"))
+    work = export(tmp_path, tmp_path / "model.h5", format="keras", verify="none")
+    resumed = keras.models.load_model(work.result / "model.keras")
+    resumed.run_eagerly = True
+    for one in (model, resumed):
+        one.train_on_batch(X, -X)
+    np.testing.assert_allclose(resumed(X), model(X), atol=1e-5)
+
+
 def test_fine_tuned_weights_reach_a_published_checkpoint(tmp_path):
     # The actor answers 3 for 0 in both outputs, so its bias of 1 has the gradient 3.
     np.savez(tmp_path / "rows.npz", x=np.float32([[1]]), y=np.float32([[0, 0]]))
@@ -139,7 +161,7 @@ def test_a_change_that_only_training_sees_changes_a_builders_digest(tmp_path):
     ("settings", "message"),
     [
         ({"format": "keras"}, "needs a Keras model"),
-        ({"format": "checkpoint", "precision": "int8"}, "can be float32, and not int8"),
+        ({"format": "checkpoint", "precision": "float16"}, "can be float32, and not float16"),
     ],
 )
 def test_what_a_format_cannot_hold_is_refused(tmp_path, settings, message):

@@ -182,8 +182,6 @@ def test_rows_and_slots_follow_the_mapping(library, kinds):
     optimizer, new_optimizer = kinds.Adagrad(), kinds.Adagrad()
     push(optimizer, old, [[1, 2, 3], [4, 5, 6]])
     old.assign([[10, 11, 12], [20, 21, 22]])
-    if hasattr(new_optimizer, "build"):
-        new_optimizer.build([new])
     remap_vocabulary(old, new, [2, -1, 0, 0], -1, optimizer, new_optimizer)
     assert new.numpy().tolist() == [[12, -1, 10, 10], [22, -1, 20, 20]]
     [sums] = optimizer_preconditioner(new_optimizer, [new], raw=True)

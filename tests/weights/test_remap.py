@@ -122,6 +122,18 @@ def test_keras_keeps_unknown_tokens_in_front(tmp_path, step, inline):
     assert answers(run_steps(tmp_path, tmp_path / "model", {"remap_vocabulary": step})) == ANSWERS
 
 
+def test_vocabularies_as_keras_lists_them_with_its_special_tokens(tmp_path, step):
+    words = keras.layers.TextVectorization(output_sequence_length=1)
+    words.adapt(["ant ant ant bee bee cat"])
+    (tmp_path / "old.txt").write_text("\n".join(words.get_vocabulary()))
+    (tmp_path / "new.txt").write_text("\n".join(["", "[UNK]", *NEW]))
+    rows = np.float32([[0], [50], [1], [2], [6]])
+    embedding = keras.layers.Embedding(5, 1, name="embedding", weights=rows)
+    model = keras.Sequential([keras.Input((), dtype="string", name="x"), words, embedding])
+    model.export(tmp_path / "model", verbose=False)
+    assert answers(run_steps(tmp_path, tmp_path / "model", {"remap_vocabulary": step})) == ANSWERS
+
+
 def test_a_tf1_model_with_an_optimizer(tmp_path, step):
     with tf.Graph().as_default(), v1.Session() as session:
         words = v1.placeholder(tf.string, [None])
@@ -145,8 +157,11 @@ def test_a_model_built_for_the_new_vocabulary_restores_old_rows_first(tmp_path, 
     assert answers(run_steps(tmp_path, model, restore, {"remap_vocabulary": step})) == ANSWERS
     with pytest.raises(ExportError, match="add a remap_vocabulary step next"):
         run_steps(tmp_path, model, restore)
-    with pytest.raises(ExportError, match=r"built with \[6, 1\]"):
+    with pytest.raises(ExportError, match="already has the vocabulary"):
         run_steps(tmp_path, model, {"remap_vocabulary": step})
+    (tmp_path / "new.txt").write_text("ant\n")
+    with pytest.raises(ExportError, match=r"built with \[6, 1\]"):
+        run_steps(tmp_path, model, restore, {"remap_vocabulary": step})
 
 
 @pytest.mark.parametrize(

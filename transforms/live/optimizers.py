@@ -91,6 +91,11 @@ def build(optimizer: Any, variables: Sequence[Any]) -> None:
         optimizer.build(list(variables))
 
 
+def can_build_for_one(optimizer: Any, like: Any) -> bool:
+    """Only legacy optimizers add slots later; any other has to train one variable, as `like`."""
+    return _is_legacy(unwrapped(optimizer)) or len(_indices(unwrapped(like))) == 1
+
+
 def slots_of(optimizer: Any, variable: Any) -> dict[str, Any]:
     """The optimizer's slots for one variable, under the names of `weights.slots`."""
     optimizer = unwrapped(optimizer)
@@ -134,8 +139,7 @@ def _listed_slots(optimizer: Any, variable: Any) -> dict[str, Any]:
     """Newer optimizers keep one list for each slot, in the order of their variables."""
     if not hasattr(optimizer, "_var_key"):
         raise ExportError(f"Expected a Keras optimizer, and got a {type(optimizer).__name__}.")
-    held = vars(optimizer)
-    indices = held.get("_trainable_variables_indices") or held.get("_index_dict") or {}
+    held, indices = vars(optimizer), _indices(optimizer)
     index = indices.get(optimizer._var_key(variable))
     if index is None:
         return {}
@@ -145,3 +149,8 @@ def _listed_slots(optimizer: Any, variable: Any) -> dict[str, Any]:
         if isinstance(values, list | tuple) and len(values) == len(indices)
         if name not in _NOT_SLOTS and not name.startswith("_self_")
     }
+
+
+def _indices(optimizer: Any) -> dict[Any, int]:
+    held = vars(optimizer)
+    return held.get("_trainable_variables_indices") or held.get("_index_dict") or {}

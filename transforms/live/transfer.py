@@ -10,7 +10,7 @@ import tensorflow as tf
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.live import optimizers
 from export_pipeline.transforms.live.blend import Pair, check_fit, value_for
-from export_pipeline.transforms.live.compare import paired_leaves
+from export_pipeline.transforms.live.compare import is_keras, paired_leaves
 from export_pipeline.transforms.weights.patterns import names_any
 
 
@@ -43,8 +43,10 @@ def transfer_weights(
     wanted = _without(pairs, ignore_weights)
     check_fit(wanted)
     if optimizer is not None:
-        trainable = getattr(new_model, "trainable_variables", None)
-        optimizers.build(new_optimizer, trainable or [new for *_, new in pairs if new.trainable])
+        # A tf.Module's own list misses the Keras 3 layers within it.
+        trainable = [new for *_, new in pairs if new.trainable]
+        is_layer = is_keras(new_model, "Layer")
+        optimizers.build(new_optimizer, new_model.trainable_variables if is_layer else trainable)
         wanted += optimizer_pairs(wanted, optimizer, new_optimizer)
     copy_pairs(wanted)
     if optimizer is not None:

@@ -34,7 +34,7 @@ def remap_vocabulary(
     rows = _checked_rows(mapping, variable.shape[axis], new_variable.shape[axis], name)
     moves = [(name, _moved(variable, new_variable, rows, axis), new_variable)]
     if optimizer is not None:
-        _require_slots(new_optimizer, new_variable)
+        _require_slots(new_optimizer, new_variable, optimizer)
         new_slots = optimizers.slots_of(new_optimizer, new_variable)
         for slot, old in optimizers.slots_of(optimizer, variable).items():
             if (new := new_slots.get(slot)) is not None:
@@ -44,9 +44,8 @@ def remap_vocabulary(
     copy_pairs(moves)
 
 
-def _require_slots(optimizer: Any, variable: Any) -> None:
-    """Legacy optimizers add slots at any time; the others are built once, for a whole model."""
-    if hasattr(optimizers.unwrapped(optimizer), "get_slot_names"):
+def _require_slots(optimizer: Any, variable: Any, old_optimizer: Any) -> None:
+    if optimizers.can_build_for_one(optimizer, old_optimizer):
         optimizers.build(optimizer, [variable])
     elif not optimizers.is_built(optimizer):
         raise ExportError(

@@ -2,6 +2,7 @@
 
 import collections
 import difflib
+import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ _Spellings = dict[str, list[str]]
 """What each weight can be called, by its key."""
 
 _DEEPEST_WRAPPER = 3
-_USUAL_WRAPPERS = {"model", "module", "net", "network"}
+_USUAL_WRAPPER = re.compile(r"(model|module|net|network|sequential|functional)(_\d+)?")
 
 
 @dataclass(frozen=True)
@@ -213,7 +214,7 @@ def _pair_weights(
 
 
 def _best_wrappers(
-    own: _Spellings, other: _Spellings, wanted: set[str], voters: set[str], unwrap_other: bool
+    own: _Spellings, other: _Spellings, wanted: set[str], voters: set[str], other_is_paths: bool
 ) -> tuple[str, str]:
     """The fronts, on our side and theirs, without which most weights are spelt alike."""
     holding = [{f for text in own.get(key, ()) for f in _fronts(text)} for key in wanted]
@@ -222,16 +223,19 @@ def _best_wrappers(
     votes = collections.defaultdict(set)
     for key in voters & other.keys():
         for text in other[key]:
-            for front in ("", *(_fronts(text) if unwrap_other else ())):
+            # The front of a name is a scope, which is the user's to choose, or else Keras's own.
+            fronts = [f for f in _fronts(text) if other_is_paths or _USUAL_WRAPPER.fullmatch(f)]
+            for front, mine in itertools.product(("", *fronts), rests):
                 [rest] = _without([text], front)
-                for mine in rests:
-                    # `dense/kernel` and `head/kernel` are two layers, not one in two wrappers.
-                    layers = (
-                        mine and front and "/" not in rest and not {mine, front} & _USUAL_WRAPPERS
-                    )
-                    if rest in rests[mine] and not layers:
-                        votes[mine, front].add(key)
+                if rest in rests[mine] and not _are_two_layers(mine, front, rest):
+                    votes[mine, front].add(key)
     return min(votes, key=lambda fs: (-len(votes[fs]), len("".join(fs)), fs), default=("", ""))
+
+
+def _are_two_layers(mine: str, front: str, rest: str) -> bool:
+    """`dense/kernel` and `head/kernel` are not one weight in two wrappers."""
+    is_usual = any(map(_USUAL_WRAPPER.fullmatch, (mine, front)))
+    return bool(mine and front) and "/" not in rest and not is_usual
 
 
 def _pair_equal(own: _Spellings, other: _Spellings, taken: dict[str, str]) -> dict[str, str]:

@@ -16,10 +16,11 @@ from export_pipeline.transforms.weights.kept_tokens import KeptTokens
 from export_pipeline.transforms.weights.matching import find
 from export_pipeline.transforms.weights.revision import Revision
 from export_pipeline.transforms.weights.slots import ACCUMULATOR, slot_axis
-from export_pipeline.transforms.weights.tables import find_copies
+from export_pipeline.transforms.weights.tables import Copies, find_copies
 from export_pipeline.transforms.weights.tokens import Change
 from export_pipeline.transforms.weights.values import moved_rows
 
+_MOST_SPECIALS = 8
 _WITH_CODE = (
     "Name every variable that has a row for each token, and check `axis`, `offset` and `old`. If "
     "the graph cannot take the new vocabulary, give a builder that makes the model with it, and "
@@ -46,33 +47,55 @@ def remap(revision: Revision, step: Remap, folder: Path, check: bool) -> tuple[R
     except ExportError as error:
         raise ExportError(f"Cannot remap {labels}: {error}") from error
     model = revision.model
-    old, new = (model and find_copies(model, tokens) for tokens in (change.old, change.new))
+    change, specials, old, new = _locate(model, change)
     # A builder may have made the model for the new vocabulary, and be holding old rows for now.
     is_built_for_new = bool(revision.reshaped or (new and not old))
+    if is_built_for_new and not revision.is_changed:
+        raise ExportError(
+            f"The model already has the vocabulary {step.new}, and no earlier step gave {labels} "
+            "rows for the old one. Put a `restore` first, or swap `old` and `new`."
+        )
     check = check and bool(model) and not is_built_for_new
     if check and revision.is_changed:
         revision = revision.write(folder / "before")
-    offset = (
-        step.offset if step.offset is not None else (copies.offset if (copies := old or new) else 0)
-    )
+    offset = copies.offset if (copies := old or new) else 0
+    offset = offset if step.offset is None else step.offset + specials
     rows = dict(_move(revision, key, axis, change, offset, step) for key, axis in axes.items())
     kept = int((change.mapping >= 0).sum())
     record = {
         "variables": [revision.weights[key].label for key in axes],
         "tokens": {"kept": kept, "new": len(change.new) - kept, "dropped": len(change.old) - kept},
-        "offset": offset,
+        "offset": offset - specials,
         "assets": old.assets if old else [],
         "kept_tokens_checked": check,
         "inputs": [describe_file(step.old), describe_file(step.new)],
     }
     if is_built_for_new:
         _require_built_shapes(revision, list(axes), step)
+        revision.assets |= old.replace(change.new) if old else {}
     elif model:
         checker = KeptTokens(revision.path, change, rows) if check else None
         revision = _with_new_graph(revision, change, rows, offset, folder / "after", checker)
     else:
         revision = revision.write(folder / "after")
     return revision, record
+
+
+def _locate(
+    model: SavedModel | None, change: Change
+) -> tuple[Change, int, Copies | None, Copies | None]:
+    """Finds both vocabularies in the model.
+
+    Keras lists its mask and unknown token first, and keeps them out of its table. The change is
+    returned without such special tokens, and with their count.
+    """
+    for count in range(min(_MOST_SPECIALS + 1, len(change.old))):
+        if model and change.old[:count] == change.new[:count]:
+            rest = Change(change.old[count:], change.new[count:])
+            old, new = find_copies(model, rest.old), find_copies(model, rest.new)
+            if (old or new) and (old or new).offset >= count:
+                return rest, count, old, new
+    return change, 0, None, None
 
 
 def _move(
@@ -122,9 +145,6 @@ def _require_built_shapes(revision: Revision, keys: list[str], step: Remap) -> N
                 f"the model was built with {list(built)}. Build it with the new vocabulary, and "
                 "`restore` the old weights in the step before."
             )
-    for key, weight in revision.weights.items():
-        if weight.owner in keys and key in revision.reshaped:
-            revision.reset(key)  # Nothing was restored into this slot, so it already fitted.
 
 
 def _with_new_graph(

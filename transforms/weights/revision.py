@@ -74,9 +74,6 @@ class Revision:
         stored = (value.origin == (self.checkpoint, key) for key, value in self.values.items())
         return bool(self.assets) or not all(stored)
 
-    def reset(self, key: str) -> None:
-        self.values[key] = Value.stored(self.checkpoint, key)
-
     def write(self, folder: Path) -> "Revision":
         """Writes the model as it now is, and returns that copy."""
         prefix = folder / (CHECKPOINT if self.model else PREFIX)
