@@ -296,3 +296,13 @@ def test_outputs_beside_a_random_one_are_still_held_to_the_live_function(tmp_pat
 
 def test_a_live_function_that_cannot_run_records_nothing(copy):
     assert against_live(copy, {"serving_default": lambda x: 1 / 0}) is None
+
+
+def test_a_much_slower_result_passes_with_a_warning(double, tmp_path):
+    def laborious(x):
+        _, y = tf.while_loop(lambda n, _: n < 4000, lambda n, y: (n + 1, -y), (0, x))
+        return {"y": y * 2}
+
+    report = check(Trial(double, save(tmp_path, traced(laborious, X))))
+    assert not report.failures
+    assert "slower than the source" in report.warnings[0]

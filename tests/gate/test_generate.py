@@ -174,3 +174,27 @@ def test_a_model_that_accepts_nothing_asks_for_samples(tmp_path):
         ExportError, match=r"needs samples: serving_default accepts none.*too short"
     ):
         generated(folder)
+
+
+def test_values_that_never_let_a_loop_end_are_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr("export_pipeline.transforms.gate.subject.LOOP_SECONDS", 0.3)
+
+    def doubled_past_100(ids):
+        return {"y": tf.while_loop(lambda n: tf.reduce_min(n) < 100, lambda n: (n * 2,), (ids,))[0]}
+
+    assert generated(save(tmp_path, traced(doubled_past_100, IDS)))["ids"].min() == 1
+
+
+def test_csv_lines_and_base64(tmp_path):
+    def serve(words, line):
+        pixels = tf.io.decode_png(tf.io.decode_base64(words[0]))
+        return {"pixels": pixels, "third": tf.io.decode_csv(line, [0.0, "", 0])[2]}
+
+    answer = answers(save(tmp_path, traced(serve, WORDS, spec("line", [None], tf.string))))[0]
+    assert answer["pixels"].shape == (32, 32, 3)
+    assert len(set(answer["third"])) > 1
+
+
+def test_an_input_that_is_too_short_to_give_a_number_is_made_longer(tmp_path):
+    serve = traced(lambda x: {"y": tf.reduce_mean(x[:, 40:], 1)}, spec("x", [None, None]))
+    assert np.isfinite(answers(save(tmp_path, serve))[0]["y"]).all()

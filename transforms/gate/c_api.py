@@ -39,6 +39,10 @@ class Buffer(ctypes.Structure):
 class StatusError(Exception):
     """A C function reported failure."""
 
+    def __init__(self, message: str, code: int = tf.errors.INVALID_ARGUMENT) -> None:
+        super().__init__(message)
+        self.code = code
+
 
 # Result, then arguments: pointer, text, int, long, size; `-` is void.
 _CODES = {"p": c_void_p, "t": c_char_p, "i": c_int, "l": c_int64, "s": c_size_t, "-": None}
@@ -57,6 +61,7 @@ _PROTOTYPES = {
     "LoadSessionFromSavedModel": "p pptpippp",
     "Message": "t p",
     "NewBuffer": "p ",
+    "NewBufferFromString": "p ts",
     "NewGraph": "p ",
     "NewSessionOptions": "p ",
     "NewStatus": "p ",
@@ -102,8 +107,8 @@ def status() -> Iterator[int]:
     handle = api.NewStatus()
     try:
         yield handle
-        if api.GetCode(handle):
-            raise StatusError(api.Message(handle).decode(errors="replace"))
+        if code := api.GetCode(handle):
+            raise StatusError(api.Message(handle).decode(errors="replace"), code)
     finally:
         api.DeleteStatus(handle)
 

@@ -13,7 +13,7 @@ from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.effects import changes_state
 from export_pipeline.transforms.gate.examples import example_features
 from export_pipeline.transforms.gate.generate import generate
-from export_pipeline.transforms.gate.loaders import LoaderError
+from export_pipeline.transforms.gate.loaders import LoaderError, TimedOut
 from export_pipeline.transforms.gate.signatures import Arrays, Endpoint, endpoints
 from export_pipeline.transforms.gate.subject import Outcome, Subject
 from export_pipeline.transforms.gate.usage import Usages
@@ -148,6 +148,8 @@ class _Planner:
                 requests = generate(self._usages, inputs, _asking(probe, signature))
             except LoaderError as error:
                 complaints.append(str(error))
+                if isinstance(error, TimedOut):
+                    break
             else:
                 return [Call(signature, request, rows=_rows_in(request)) for request in requests]
         self.plan.unchecked[signature] = complaints[0] if complaints else "none was tried"
@@ -233,7 +235,11 @@ def _repeats_last(array: NDArray[Any], rows: int) -> bool:
 
 
 def _rows_in(inputs: Arrays) -> int:
-    return len(first) if (first := next(iter(inputs.values()))).ndim else 1
+    for name, array in inputs.items():
+        if array.ndim:
+            is_sparse_shape = name.endswith("dense_shape") and array.size
+            return int(array[0]) if is_sparse_shape else len(array) - ("row_splits" in name)
+    return 1
 
 
 def _asking(probe: Probe, signature: str) -> Callable[[Arrays], Outcome]:

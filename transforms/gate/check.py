@@ -152,10 +152,20 @@ class _Check:
             self._report.failures.append(_cannot("load", "cpp", error))
             return
         self._record("cpp", self._wanted, result.answer(self._calls))
-        timed = self._timed_call()
-        if timed and self._source_ms and (result_ms := result.milliseconds(timed)):
-            self._report.latency = Latency(timed.signature, timed.rows, self._source_ms, result_ms)
-            self._report.warnings += self._report.latency.warnings()
+        if not self._report.failures:
+            self._time(result)
+
+    def _time(self, result: Subject) -> None:
+        if not (call := self._timed_call()) or not self._source_ms:
+            return
+        # A busy moment makes any model look slow, so a bad first figure is measured again.
+        for thoroughly in (False, True):
+            if not (result_ms := result.milliseconds(call, thoroughly)):
+                return
+            self._report.latency = Latency(call.signature, call.rows, self._source_ms, result_ms)
+            if not (warnings := self._report.latency.warnings()):
+                return
+        self._report.warnings += warnings
 
     def _run_python(self, result: Subject) -> None:
         """The source's answers from the C++ loader serve here too, until they show a fault."""

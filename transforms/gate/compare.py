@@ -76,10 +76,7 @@ def compare(
         labelled = labelled_outputs(*zip(*with_labels, strict=True)) if with_labels else []
         scored += [(signature, one) for one in labelled]
         for output in sorted(before[0]):
-            pairs = [
-                (call.without_padding(wanted[output]), call.without_padding(got[output]))
-                for call, wanted, got in group
-            ]
+            pairs = [(call, wanted[output], got[output]) for call, wanted, got in group]
             is_labelled = any(one.output == output for one in labelled)
             _Output(signature, output, pairs, limits).judge(verdict, is_labelled)
     if scored:
@@ -106,24 +103,26 @@ class _Output:
     """The values of one output in every call: the source's, and the result's."""
 
     def __init__(
-        self, signature: str, output: str, pairs: list[tuple[Array, Array]], limits: Limits
+        self, signature: str, output: str, pairs: list[tuple["Call", Array, Array]], limits: Limits
     ) -> None:
-        self._signature, self._output, self._pairs = signature, output, pairs
+        self._signature, self._output = signature, output
+        self._pairs = [(source, result) for _, source, result in pairs]
+        # Shares are of real rows: one that pads a fixed batch would count many times.
+        self._real = [(call.without_padding(a), call.without_padding(b)) for call, a, b in pairs]
         self._name = _name(signature, output)
         self._error_limit = limits.error_for(signature, output)
         self._agreement_limit = limits.agreement_for(signature, output)
 
     def judge(self, verdict: Verdict, is_labelled: bool) -> None:
-        sides = zip(*self._pairs, strict=True)
-        source, result = (np.concatenate([a.reshape(-1) for a in side]) for side in sides)
         error = None
-        if measures.is_float(source):
-            source, result = measures.widened(source), measures.widened(result)
+        if measures.is_float(self._pairs[0][0]):
+            source, result = map(measures.widened, _joined(self._pairs))
             difference = measures.float_difference(source, result, self._error_limit)
             verdict.failures += self._float_failures(difference, source.size)
             error, what = difference.error, "top classes"
             same, total = self._top_classes(difference.scale, is_labelled)
         else:
+            source, result = _joined(self._real)
             same, total, what = measures.count(source == result), source.size, "values"
         agreement = float(same / total) if total else None
         if agreement is not None and agreement < self._agreement_limit:
@@ -164,7 +163,7 @@ class _Output:
         )
 
     def _top_classes(self, scale: float, is_labelled: bool) -> tuple[int, int]:
-        pairs = [(measures.widened(a), measures.widened(b)) for a, b in self._pairs if a.size]
+        pairs = [(measures.widened(a), measures.widened(b)) for a, b in self._real if a.size]
         probabilities = all(measures.is_probabilities(source) for source, _ in pairs)
         if not (probabilities or is_labelled):
             return 0, 0
@@ -190,6 +189,11 @@ def _judge_accuracy(
             f"to {worst.result_accuracy:.4f}, a drop of {worst.drop:.3g}, over the limit of "
             f"{limit:g}; max_accuracy_drop: {_rounded(worst.drop, ROUND_CEILING, 2)} would pass."
         )
+
+
+def _joined(pairs: list[tuple[Array, Array]]) -> list[Array]:
+    """All of the source's values as one flat array, and all of the result's."""
+    return [np.concatenate([a.reshape(-1) for a in side]) for side in zip(*pairs, strict=True)]
 
 
 def _name(signature: str, output: str) -> str:

@@ -1,5 +1,6 @@
 """Ways to make up the values of one input, from the most telling to the most harmless."""
 
+import base64
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -22,7 +23,8 @@ _IMAGE_DECODERS = {"DecodeImage", "DecodeJpeg", "DecodePng"}
 def ladder(name: str, dtype: tf.DType, usage: Usage, vocabularies: list[list[Any]]) -> list[Draw]:
     """The draws to try, in order. The last two are those that most models accept."""
     if dtype == tf.string:
-        return _text_ladder(usage, vocabularies)
+        texts = _text_ladder(usage, vocabularies)
+        return list(map(_in_base64, texts)) if "DecodeBase64" in usage.ops else texts
     draws: list[Draw] = [_mask] if "mask" in name.lower() and not usage.sizes else []
     if dtype == tf.bool:
         return [*draws, _ids(2), _filled(0), _filled(1)]
@@ -40,6 +42,8 @@ def _text_ladder(usage: Usage, vocabularies: list[list[Any]]) -> list[Draw]:
     numbers = _each(lambda random: b"%d" % random.integers(1, 8))
     if usage.ops & _IMAGE_DECODERS:
         return [_each(_picture)]
+    if usage.csv_fields:
+        return [_each(lambda random: b",".join(numbers(random, (usage.csv_fields,))))]
     if "StringToNumber" in usage.ops:
         return [numbers]
     words = vocabularies or [_WORDS]
@@ -91,6 +95,10 @@ def _keys(vocabularies: Sequence[Sequence[Any]], unknown: Any = None) -> Draw:
 
 def _sentences(words: Draw) -> Draw:
     return _each(lambda random: b" ".join(words(random, (int(random.integers(1, 9)),))))
+
+
+def _in_base64(texts: Draw) -> Draw:
+    return _each(lambda random: base64.urlsafe_b64encode(texts(random, (1,))[0]))
 
 
 def _picture(random: np.random.Generator) -> bytes:

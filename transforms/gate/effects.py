@@ -8,7 +8,7 @@ from export_pipeline.transforms.gate.signatures import endpoints
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Ref
 from export_pipeline.transforms.graph.flow import VARIABLES, Flows, Place
-from export_pipeline.transforms.graph.program import PLAIN_CALLS, Program, Reach
+from export_pipeline.transforms.graph.program import LOOPS, PLAIN_CALLS, Program, Reach
 from export_pipeline.transforms.savedmodel.model import SavedModel
 
 CLOCK = "Timestamp"
@@ -32,6 +32,11 @@ def is_random(op: str) -> bool:
 def changes_state(model: SavedModel, *signatures: str) -> bool:
     """Whether a request to these signatures (by default, any) may write to a variable or table."""
     return any(_may_write(node.op) for _, node in model.program.nodes(model.reach(*signatures)))
+
+
+def has_loops(model: SavedModel) -> bool:
+    """Whether an input might keep a request running for ever."""
+    return any(node.op in (*LOOPS, "LoopCond") for _, node in model.program.nodes(model.reach()))
 
 
 def draws_random(program: Program, within: Reach) -> bool:

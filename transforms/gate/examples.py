@@ -1,6 +1,6 @@
 """The features that a `tf.Example` signature reads, taken from its parse op."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,15 +41,6 @@ def parsed_features(usages: Usages, parsers: list[Use]) -> dict[str, Parsed]:
     for parser in parsers:
         found |= dict(_features(usages, parser))
     return dict(sorted(found.items()))
-
-
-def serialize(values: Mapping[str, NDArray[Any]]) -> bytes:
-    """One `tf.Example`."""
-    example = tf.train.Example()
-    for name, array in values.items():
-        kind = {"O": "bytes_list", "f": "float_list"}.get(array.dtype.kind, "int64_list")
-        getattr(example.features.feature[name], kind).value.extend(array.reshape(-1).tolist())
-    return example.SerializeToString(deterministic=True)
 
 
 def _features(usages: Usages, parser: Use) -> Iterator[tuple[str, Parsed]]:

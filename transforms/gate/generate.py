@@ -6,9 +6,10 @@ most telling down, until it accepts them. Then each input is raised again as far
 
 import itertools
 import math
+import operator
 import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,19 +20,22 @@ from numpy.typing import NDArray
 from export_pipeline.transforms.gate import draws, examples, measures
 from export_pipeline.transforms.gate.draws import Draw, Shape
 from export_pipeline.transforms.gate.layouts import Layout, Sizes, layouts
-from export_pipeline.transforms.gate.loaders import LoaderError
+from export_pipeline.transforms.gate.loaders import LoaderError, TimedOut
 from export_pipeline.transforms.gate.signatures import Arrays, Endpoint, as_array
 from export_pipeline.transforms.gate.usage import Usage, Usages
 from export_pipeline.transforms.gate.vocabulary import Vocabularies
+from export_pipeline.transforms.samples.records import serialized_example
 
 _LENGTHS = (8, 1, 2, 3, 4, 32, 64, 128, 224)
 _BATCHES = (None, 1, 2, 3, 4, 8)
 _RANKS = (1, 2, 0, 3, 4)
-_MOST_FORMS = 120
+_MOST_FORMS = 150
+_MOST_TIMEOUTS = 6
 _MOST_HINTED_SIZES = 12
 _MOST_VALUES = 1 << 24
 _VALUES_IN_A_BATCH = 1 << 16
 _CALLS_OF_A_FIXED_SIZE = 8
+_ENDLESS = "they keep one of its loops from ending"
 
 Slot = tuple[str, str]
 """Something to draw values for: an input, and the name of a feature inside it or ''."""
@@ -114,7 +118,7 @@ class _Maker:
             drawn = self._draw(recipe, (name, key), (count, math.prod(row)), number)
             columns[key] = drawn.astype(feature.dtype)
         rows = ({key: column[row] for key, column in columns.items()} for row in range(count))
-        return np.array([examples.serialize(row) for row in rows], object).reshape(shape)
+        return np.array([serialized_example(row) for row in rows], object).reshape(shape)
 
     def _draw(self, recipe: Recipe, slot: Slot, shape: Shape, number: int) -> NDArray[Any]:
         random = np.random.default_rng([zlib.crc32(repr(slot).encode()), number])
@@ -125,47 +129,59 @@ class _Search:
     def __init__(self, maker: _Maker, ask: Callable[[Arrays], Arrays | LoaderError]) -> None:
         self._maker, self._ask = maker, ask
         self._complaints: list[LoaderError] = []
+        self._timeouts = 0
 
     def run(self) -> list[Arrays]:
+        fallback = None
         for form in itertools.islice(self._forms(), _MOST_FORMS):
-            with_nans = None
+            # An image that is too small for its network gives NaNs; another batch size would too.
+            if fallback and replace(form, length=0) != replace(fallback, length=0, rungs={}):
+                continue
             for rung in (0, -2, -1):
                 rungs = {slot: rung % len(ladder) for slot, ladder in self._maker.ladders.items()}
                 recipe = replace(form, rungs=rungs)
-                if clean := self._is_clean(recipe):
+                if telling := self._is_telling(recipe):
                     return list(self._maker.requests(self._raised(recipe)))
-                if clean is not None:
-                    with_nans = with_nans or recipe
-            if with_nans:
-                return list(self._maker.requests(with_nans))
+                if telling is not None:
+                    fallback = fallback or recipe
+        if fallback:
+            return list(self._maker.requests(fallback))
+        if self._timeouts:
+            raise TimedOut(_ENDLESS)
         raise self._complaints[0] if self._complaints else LoaderError("they would be too large")
 
-    def _is_clean(self, recipe: Recipe) -> bool | None:
-        """Whether the answers are free of NaNs; None if the model rejects a request."""
-        clean = True
+    def _is_telling(self, recipe: Recipe) -> bool | None:
+        """Whether the answers hold values and no NaN; None if the model rejects a request."""
+        has_values = False
         for request in self._maker.requests(recipe):
             if isinstance(answer := self._ask(request), LoaderError):
                 self._complaints.append(answer)
+                self._timeouts += isinstance(answer, TimedOut)
+                if self._timeouts >= _MOST_TIMEOUTS:
+                    raise TimedOut(_ENDLESS)
                 return None
-            floats = filter(measures.is_float, answer.values())
-            clean = clean and not any(np.isnan(values).any() for values in floats)
-        return clean
+            if any(np.isnan(values).any() for values in filter(measures.is_float, answer.values())):
+                return False
+            has_values = has_values or any(values.size for values in answer.values())
+        return has_values
 
     def _raised(self, recipe: Recipe) -> Recipe:
         for slot, rung in dict(recipe.rungs).items():
             better = (replace(recipe, rungs={**recipe.rungs, slot: r}) for r in range(rung))
-            recipe = next(filter(self._is_clean, better), recipe)
+            recipe = next(filter(self._is_telling, better), recipe)
         return recipe
 
     def _forms(self) -> Iterator[Recipe]:
         """Recipes without rungs: the usual sizes, and those that the model's complaints name."""
         inputs = self._maker.inputs
         ranks = _RANKS if any(endpoint.shape is None for endpoint in inputs.values()) else (1,)
-        axes = (layouts(inputs), _BATCHES, _LENGTHS, ranks)
-        ordered = sorted(
-            itertools.product(*map(enumerate, axes)), key=lambda p: sum(n for n, _ in p)
-        )
-        pending = [Recipe(*(value for _, value in point), {}) for point in ordered]  # type: ignore[call-arg, arg-type]
+        axes: list[Sequence[Any]] = [layouts(inputs), _BATCHES, _LENGTHS, ranks]
+        # Every axis leaves its first choice before any is exhausted.
+        points = sorted(itertools.product(*(range(len(axis)) for axis in axes)), key=sum)
+        choices = (map(operator.getitem, axes, point) for point in points)
+        pending = [
+            Recipe(layout, batch, length, rank, {}) for layout, batch, length, rank in choices
+        ]
         tried, hinted = set(), set[int]()
         while pending:
             recipe = pending.pop(0)
@@ -175,7 +191,7 @@ class _Search:
                 continue
             tried.add(form)
             yield recipe
-            for size in _sizes_in(self._complaints[-1]):
+            for size in _sizes_in(self._complaints[-1]) if self._complaints else ():
                 if size not in hinted and len(hinted) < _MOST_HINTED_SIZES:
                     hinted.add(size)
                     pending[1:1] = [replace(recipe, length=size), replace(recipe, batch=size)]

@@ -34,8 +34,9 @@ def record_live_answers(
         samples = {name: path for name, path in samples.items() if name in signatures}
     ask, is_stateful = functools.partial(_ask, functions), effects.changes_state(model)
     with Subject.source(model.folder) as saved:
-        # Trying out inputs on the live functions would move their state on.
-        probes = saved.probes[:1] if is_stateful else [ask]
+        # Trying out inputs on the live functions would move their state on, and they cannot be
+        # stopped in a loop that never ends.
+        probes = saved.probes[:1] if is_stateful or effects.has_loops(model) else [ask]
         plan = functools.partial(
             plan_calls, model, signatures=signatures, probes=probes, rounds=STATEFUL_ROUNDS
         )

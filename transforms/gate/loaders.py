@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import tensorflow as tf
-from tensorflow.core.protobuf import meta_graph_pb2
+from tensorflow.core.protobuf import config_pb2, meta_graph_pb2
 
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate import c_api
@@ -27,6 +27,10 @@ _LONGEST_MESSAGE = 600
 
 class LoaderError(ExportError):
     """TensorFlow could not load a model, or the model rejected a request."""
+
+
+class TimedOut(LoaderError):
+    """A request was cancelled because its time was up."""
 
 
 class LoadedModel(ABC):
@@ -53,6 +57,8 @@ class CppModel(LoadedModel):
     def __init__(self, folder: str | Path, config: Any = None) -> None:
         self._api = c_api.library()
         self._graph, self._session = self._api.NewGraph(), None
+        self.timeout: float | None = None
+        """Seconds after which a request is cancelled."""
         try:
             meta_graph = self._load(folder, config)
         except c_api.StatusError as error:
@@ -73,7 +79,8 @@ class CppModel(LoadedModel):
                 tensors = [stack.enter_context(c_api.tensor_of(arrays[name])) for name in takes]
                 return self._run(takes, tensors, gives)
         except c_api.StatusError as error:
-            raise LoaderError(brief(error)) from None
+            kind = TimedOut if error.code == tf.errors.DEADLINE_EXCEEDED else LoaderError
+            raise kind(brief(error)) from None
 
     def close(self) -> None:
         if self._session:
@@ -110,16 +117,19 @@ class CppModel(LoadedModel):
         feeds, fetches = self._ports(takes), self._ports(gives)
         values = (ctypes.c_void_p * len(takes))(*tensors)
         answers = (ctypes.c_void_p * len(gives))()
+        limit = config_pb2.RunOptions(timeout_in_ms=int((self.timeout or 0) * 1000))
+        options = self._api.NewBufferFromString(limit.SerializeToString(), limit.ByteSize())
         try:
             with c_api.status() as status:
                 self._api.SessionRun(
-                    *(self._session, None),
+                    *(self._session, options),
                     *(feeds, values, len(takes)),
                     *(fetches, answers, len(gives)),
                     *(None, 0, None, status),
                 )
             return dict(zip(gives, map(c_api.array_of, answers), strict=True))
         finally:
+            self._api.DeleteBuffer(options)
             for answer in filter(None, answers):
                 self._api.DeleteTensor(answer)
 

@@ -1,5 +1,6 @@
 """Requests and answers on disk, as TensorFlow Serving keeps them: a TFRecord of PredictionLogs."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,7 @@ def write_logs(file: Path, logs: Iterable[PredictionLog]) -> None:
             writer.write(log.SerializeToString(deterministic=True))
 
 
-def read_logs(file: Path, most: int = -1) -> list[PredictionLog]:
-    records = tf.data.TFRecordDataset(str(file)).take(most)
-    return [PredictionLog.FromString(record) for record in records.as_numpy_iterator()]
+def read_logs(file: Path, most: int | None = None) -> list[PredictionLog]:
+    # Starting tf.data would take a sixth of a small model's whole check.
+    records = tf.compat.v1.io.tf_record_iterator(str(file))
+    return [PredictionLog.FromString(record) for record in itertools.islice(records, most)]

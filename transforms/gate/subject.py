@@ -29,7 +29,9 @@ Outcome = Arrays | LoaderError
 
 # Timing stops once it has this many runs in this many seconds. The first run also optimises
 # the graph, so there are always two.
-_ENOUGH_TIMING = ((30, 0.0), (6, 0.05), (2, 1.0))
+_QUICK_TIMING = ((15, 0.0), (6, 0.05), (2, 1.0))
+_THOROUGH_TIMING = ((300, 0.0), (10, 0.5), (4, 2.0))
+LOOP_SECONDS = 15.0
 _WORTH_COLLECTING = 32 << 20
 
 
@@ -79,8 +81,8 @@ class Subject:
 
     @property
     def probes(self) -> list[Callable[["Call"], Outcome]]:
-        """`attempt` in each loader."""
-        return [functools.partial(self.attempt, loader=loader) for loader in LOADER_NAMES]
+        """Ways to try out made-up inputs: in the C++ loader, and failing that in Python's."""
+        return [self._attempt_briefly, functools.partial(self.attempt, loader="python")]
 
     def answer(self, calls: Sequence["Call"], loader: Loader = "cpp") -> list[Outcome]:
         """Makes the calls in order. If the model does not load, that is the outcome of each."""
@@ -106,10 +108,11 @@ class Subject:
         self._seconds[loader, call.form].append(time.perf_counter() - start)
         return answer
 
-    def milliseconds(self, call: "Call") -> float | None:
+    def milliseconds(self, call: "Call", thoroughly: bool = False) -> float | None:
         """The C++ loader's best time for a call of this form. Earlier calls count as runs."""
+        enough = _THOROUGH_TIMING if thoroughly else _QUICK_TIMING
         times = self._seconds["cpp", call.form]
-        while not any(len(times) >= n and sum(times[1:]) >= s for n, s in _ENOUGH_TIMING):
+        while not any(len(times) >= n and sum(times[1:]) >= s for n, s in enough):
             if isinstance(self.attempt(call), LoaderError):
                 return None
         return min(times) * 1000
@@ -145,6 +148,20 @@ class Subject:
     def __exit__(self, *_: object) -> None:
         self.unload()
         self._scratch.cleanup()
+
+    def _attempt_briefly(self, call: "Call") -> Outcome:
+        """A made-up input, such as a step of zero, may never let a loop end."""
+        loaded = self.load("cpp")
+        assert isinstance(loaded, CppModel)
+        loaded.timeout = LOOP_SECONDS if self._has_loops else None
+        try:
+            return self.attempt(call)
+        finally:
+            loaded.timeout = None
+
+    @functools.cached_property
+    def _has_loops(self) -> bool:
+        return effects.has_loops(self.model)
 
     def _adopt(self, edited: bool) -> None:
         if edited or self._is_random:

@@ -29,6 +29,7 @@ _CARRIERS = {
     **dict.fromkeys(("StringLower", "StringUpper", "StringStrip", "StaticRegexReplace"), 0),
     **dict.fromkeys(("StringSplit", "StringSplitV2", "StringNGrams", "RegexReplace"), 0),
     **dict.fromkeys(("Split", "SparseFillEmptyRows", "RaggedTensorToTensor", "SparseSlice"), 1),
+    "DecodeBase64": 0,
     "SparseToDense": 2,
 }
 _JOINERS = ("ConcatV2", "Pack", "Select", "SelectV2")
@@ -44,6 +45,7 @@ class Usage:
     """The lookup tables in which it is a key."""
 
     parsers: list[Use] = field(default_factory=list)
+    csv_fields: int = 0
     ops: set[str] = field(default_factory=set)
     """Every op that is handed its values."""
 
@@ -75,6 +77,8 @@ class Usages:
                 usage.tables += self.origins(inputs[0])
             elif node.op in _PARSERS and position == 0:
                 usage.parsers.append(use)
+            elif node.op == "DecodeCSV" and position == 0:
+                usage.csv_fields = len(inputs) - 1
         shards = [sum(rows)] if "DynamicPartition" in usage.ops else []
         sizes = [*shards, *sorted(rows, reverse=True), *sorted(bounds, reverse=True)]
         usage.sizes = [size for size in dict.fromkeys(sizes) if size > 1]
