@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from export_pipeline.transforms.checkpoint.names import object_path
-from export_pipeline.transforms.savedmodel.state import WIDENER
+from export_pipeline.transforms.savedmodel.objects import WIDENER
 from export_pipeline.transforms.weights.inventory import Weight
 
 

@@ -76,20 +76,28 @@ def _weight_changes(a: Contents, b: Contents, pairs: Mapping[str, str]) -> Itera
             yield _entry("removed", old, None)
             continue
         new = unpaired.pop(pairs[old.key])
-        entry = _compared(replace(old, chunks=functools.partial(old.counted_chunks, progress)), new)
-        if entry and entry["change"] == "values" and old.key.endswith(_TABLE_PARTS):
-            entry = _compared(_sorted_by_key(old, a), _sorted_by_key(new, b))
-        if entry:
+        if old.key.endswith(_TABLE_PARTS):
+            old, new = _in_one_order(old, a, new, b)
+        counted = replace(old, chunks=functools.partial(old.counted_chunks, progress))
+        if entry := _compared(counted, new):
             yield entry
     yield from (_entry("added", None, new) for new in unpaired.values())
 
 
-def _sorted_by_key(part: Stored, contents: Contents) -> Stored:
+def _in_one_order(old: Stored, a: Contents, new: Stored, b: Contents) -> tuple[Stored, Stored]:
     """A mutable table is saved in an order that differs from one process to the next."""
-    wanted = f"{part.key.rpartition('-')[0]}{_TABLE_PARTS[0]}"
-    keys = next((tensor for tensor in contents.tensors if tensor.key == wanted), None)
-    if not keys or keys.shape != part.shape[:1]:
-        return part
+    old_keys, new_keys = _keys_beside(old, a), _keys_beside(new, b)
+    if old_keys and new_keys and old.shape == new.shape and _compared(old_keys, new_keys):
+        return _sorted_by(old_keys, old), _sorted_by(new_keys, new)
+    return old, new
+
+
+def _keys_beside(part: Stored, contents: Contents) -> Stored | None:
+    wanted = (part.key.rpartition("-")[0] + _TABLE_PARTS[0], part.shape[:1])
+    return next((t for t in contents.tensors if (t.key, t.shape) == wanted and part.count), None)
+
+
+def _sorted_by(keys: Stored, part: Stored) -> Stored:
     order = np.argsort(np.concatenate(list(keys.chunks())), kind="stable")
     rows = np.concatenate(list(part.chunks())).reshape(part.shape)[order]
     return replace(part, chunks=lambda: [rows.reshape(-1)])
@@ -115,7 +123,9 @@ def _compared(old: Stored, new: Stored) -> dict[str, Any] | None:
 
 def _entry(change: str, old: Stored | None, new: Stored | None) -> dict[str, Any]:
     def described(tensor: Stored | None) -> dict[str, Any] | None:
-        return tensor and {
+        if not tensor:
+            return None
+        return {
             "shape": list(tensor.shape),
             "dtype": tensor.dtype,
             "stored_dtype": tensor.stored_dtype,

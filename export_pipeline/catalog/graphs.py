@@ -175,7 +175,7 @@ def _changes(what: str, old: _Walk, new: _Walk) -> Iterator[str]:
 
 def _surplus(walk: _Walk, other: _Walk) -> dict[str, NodeDef]:
     """By name, the nodes that have no equal in the other walk."""
-    found = {}
+    found: dict[str, NodeDef] = {}
     for own, nodes in walk.nodes.items():
         equals = other.nodes.get(own, [])
         names = {node.name for node in equals}

@@ -169,7 +169,7 @@ def _runs(shape: tuple[int, ...]) -> Iterator[tuple[int | slice, ...]]:
 def _signatures(config: dict[str, Any]) -> dict[str, Signature]:
     """What an export will have. The types of its outputs are known only to the layers' code."""
     settings = config["config"] if isinstance(config.get("config"), dict) else {}
-    by_name = {}
+    by_name: dict[str, dict[str, Any]] = {}
     for layer in layers(config):
         if isinstance(layer["config"], dict):
             by_name.setdefault(str(layer["config"].get("name")), layer)

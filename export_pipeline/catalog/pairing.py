@@ -1,45 +1,54 @@
 """Which tensor of one model is which of another."""
 
 import collections
+import functools
 from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
 
 from export_pipeline.catalog.architecture import renamed_layers
 from export_pipeline.catalog.contents import Contents, Stored
 from export_pipeline.transforms.weights.inventory import Weight
 from export_pipeline.transforms.weights.matching import Rules, match
 
+_Spelling = Callable[[Stored], str]
+
 
 def pair_tensors(a: Contents, b: Contents) -> dict[str, str]:
-    """B's key for each key of A that has one: by path, else by key, else as a restore would."""
+    """B's key for each key of A that has one: by path, by key, as a restore would, by name."""
     pairs: dict[str, str] = {}
-    layers = renamed_layers(a, b)
 
     def left_over() -> tuple[list[Stored], list[Stored]]:
         taken = set(pairs.values())
-        return [t for t in a.tensors if t.key not in pairs], [
-            t for t in b.tensors if t.key not in taken
-        ]
+        ours = [tensor for tensor in a.tensors if tensor.key not in pairs]
+        return ours, [tensor for tensor in b.tensors if tensor.key not in taken]
 
-    def pair_by(of_a: Callable[[Stored], str], of_b: Callable[[Stored], str]) -> None:
-        ours, theirs = (_unique(*side) for side in zip(left_over(), (of_a, of_b), strict=True))
+    def pair_by(*spellings: _Spelling) -> None:
+        ours, theirs = map(_unique, left_over(), spellings)
         pairs.update({key: theirs[text] for text, key in ours.items() if text in theirs})
 
-    pair_by(lambda tensor: _as_in_b(tensor, layers), lambda tensor: tensor.path)
-    pair_by(lambda tensor: tensor.key, lambda tensor: tensor.key)
+    pair_by(functools.partial(_path_after, renamed_layers(a, b)), attrgetter("path"))
+    pair_by(attrgetter("key"), attrgetter("key"))
     ours, theirs = map(_weights, left_over())
     if ours and theirs:
         pairs.update(match(ours, ours.keys(), theirs, Rules()).pairs)
+    pair_by(attrgetter("name"), _name_without_model)
+    pair_by(_name_without_model, attrgetter("name"))
     return pairs
 
 
-def _as_in_b(tensor: Stored, layers: Mapping[str, str]) -> str:
+def _path_after(renamed: Mapping[str, str], tensor: Stored) -> str:
     """An HDF5 file's paths hold the names of layers, which Keras numbers as it makes them."""
     if tensor.path == tensor.key:
         return tensor.path
-    return "/".join(layers.get(step, step) for step in tensor.path.split("/"))
+    return "/".join(renamed.get(step, step) for step in tensor.path.split("/"))
 
 
-def _unique(tensors: list[Stored], spell: Callable[[Stored], str]) -> dict[str, str]:
+def _name_without_model(tensor: Stored) -> str:
+    """A Keras file's `dense/kernel` is `sequential/dense/kernel` in a SavedModel."""
+    return tensor.name.partition("/")[2] if tensor.name.count("/") > 1 else tensor.name
+
+
+def _unique(tensors: list[Stored], spell: _Spelling) -> dict[str, str]:
     uses = collections.Counter(map(spell, tensors))
     return {spell(tensor): tensor.key for tensor in tensors if uses[spell(tensor)] == 1}
 

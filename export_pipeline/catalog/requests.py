@@ -11,7 +11,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from export_pipeline.catalog.contents import Contents, Port
-from export_pipeline.transforms.gate.examples import example_features, serialize
+from export_pipeline.transforms.gate.examples import example_features
+from export_pipeline.transforms.samples.records import serialized_example
 
 _MOST_VALUES_WRITTEN_OUT = 64
 _MOST_VALUES_IN_A_FEATURE = 4096
@@ -65,7 +66,7 @@ def _example(contents: Contents, signature: str) -> str | None:
     for name, feature in features.items():
         count = min(math.prod(feature.shape or ()), _MOST_VALUES_IN_A_FEATURE)
         values[name] = np.full(count, b"text" if feature.dtype == object else 0, feature.dtype)
-    return json.dumps({"b64": base64.b64encode(serialize(values)).decode()})
+    return json.dumps({"b64": base64.b64encode(serialized_example(values)).decode()})
 
 
 def _text(name: str) -> str:

@@ -13,8 +13,8 @@ def number(value: float | None) -> str:
         return MISSING
     if 999.5 <= abs(value) < 1e7:
         return f"{value:,.0f}"
-    mantissa, _, exponent = format(value, ".2e" if 0 < abs(value) < 1e-3 else ".3g").partition("e")
-    return f"{float(mantissa):g}e{int(exponent)}" if exponent else mantissa
+    mantissa, _, exponent = f"{value:.3g}".partition("e")
+    return f"{mantissa}e{int(exponent)}" if exponent else mantissa
 
 
 def percent(share: float | None, digits: int = 1) -> str:

@@ -109,12 +109,12 @@ class Run:
         self.bytes = sum(result["bytes"] for result in sized)
         # The page keeps to a few megabytes: the more exports, the less of each.
         self.most_rows = max(10, 6000 // max(len(results), 1))
-        self.most_histograms = 12 if len(results) <= 50 else 4
+        self.most_histograms = 8 if len(results) <= 50 else 4
 
     @property
     def nearest_to_limit(self) -> Export | None:
-        used = {n: e.worst_output["used"] for n, e in enumerate(self.exports) if e.worst_output}
-        return self.exports[max(used, key=used.__getitem__)] if used else None
+        passed = [e for e in self.exports if e.worst_output and not e.result.get("error")]
+        return max(passed, key=lambda export: (export.worst_output or {})["used"], default=None)
 
 
 def _judged(output: Json) -> Json:

@@ -1,6 +1,7 @@
 """The measure stage: figures that only the report shows. It reads the weights twice more."""
 
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,8 @@ from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.statistics import Chunks, histogram, stream_statistics
 from export_pipeline.transforms.weights.inventory import inventory
 
-_MOST_HISTOGRAMS = 12
-_BINS = 48
+_MOST_HISTOGRAMS = 8
+_MOST_BINS = 48
 
 
 def measure(work: Work, folder: Path) -> Work:
@@ -55,4 +56,5 @@ def _histogram(name: str, chunks: Callable[[], Chunks]) -> dict[str, Any] | None
     low, high = figures["min"], figures["max"]
     if low == high:  # One value, or none that is finite.
         return None
-    return {"name": name, "min": low, "max": high, "counts": histogram(chunks(), low, high, _BINS)}
+    bins = min(2 * math.isqrt(figures["count"]), _MOST_BINS)
+    return {"name": name, "min": low, "max": high, "counts": histogram(chunks(), low, high, bins)}
