@@ -24,6 +24,7 @@ _FLOAT = re.compile(r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[e
 _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|map|seq)")
 _HINTS = {
     "cannot start any token": "Indent with spaces, not tabs, and quote text starting with @ or %",
+    "nesting depth": f"It is nested deeper than the limit of {MAX_DEPTH} levels",
     "tab character": "Indent with spaces, not tabs",
     "mapping values are not allowed": "Check the indentation, and quote text that holds ': '",
     "escape": "Write paths with forward slashes, or between single quotes",
@@ -54,7 +55,7 @@ def parse(text: str, origin: str, key: str = "") -> Any:
     """Reads a YAML or JSON document, or just the value of `key`. `origin` names it in errors."""
     try:
         events = yaml.parse(_mended(text), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        return _resolved(_Reader(events, origin).document(), key in _TYPED_SECTIONS)
+        return _resolved(_Reader(events, origin).document(), key)
     except yaml.MarkedYAMLError as error:
         mark, problem = error.problem_mark, error.problem or ""
         hint = next((hint for sign, hint in _HINTS.items() if sign in problem), None)
@@ -72,19 +73,21 @@ def _mended(text: str) -> str:
     return re.sub(r"(?m)^\t[ \t]*$", "", text.rstrip("\x1a"))
 
 
-def _resolved(value: Any, with_types: bool) -> Any:
+def _resolved(value: Any, section: str) -> Any:
+    """Interprets the scalars. What is inside `args` goes to users' code, as plain dicts and lists."""
+    with_types = section in _TYPED_SECTIONS
     if isinstance(value, Map):
         mapping = Map()
         for key, item in value.items():
-            inner = with_types or key.lower() in _TYPED_SECTIONS
             name = _scalar(key) if with_types and _INTEGER.fullmatch(key) else str(key)
-            mapping[name], mapping.lines[name] = _resolved(item, inner), value.lines[key]
-        return mapping
+            mapping[name] = _resolved(item, section if with_types else key.lower())
+            mapping.lines[name] = value.lines[key]
+        return dict(mapping) if section == "args" else mapping
     if isinstance(value, Items):
         items = Items()
-        items.extend(_resolved(item, with_types) for item in value)
+        items.extend(_resolved(item, section) for item in value)
         items.lines = value.lines
-        return items
+        return list(items) if section == "args" else items
     if isinstance(value, _Bare):
         return None if value in _NULLS else _scalar(value) if with_types else str(value)
     return value

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_transform as tft
 
@@ -86,10 +87,13 @@ class PreprocessingFunction:
     def _inspect(self, outputs: Any) -> None:
         if not isinstance(outputs, dict) or not outputs:
             raise TypeError(f"it must return a dict of features by name, not {str(outputs)[:80]}")
-        # TensorFlow reads assets, such as a vocabulary, without Python's `open`.
-        for found in gc.get_objects():
-            if type(found) is tf.saved_model.Asset:
-                self._read.add(os.fsdecode(tf.get_static_value(found.asset_path) or b""))
+        # TensorFlow reads a file, such as a vocabulary, without Python's `open`.
+        operations = tf.compat.v1.get_default_graph().get_operations()
+        texts = [op.outputs[0] for op in operations if op.type == "Const"]
+        texts += [it.asset_path for it in gc.get_objects() if type(it) is tf.saved_model.Asset]
+        for text in texts:
+            if text.dtype == tf.string and text.shape.rank == 0:
+                self._read.add(os.fsdecode(np.asarray(tf.get_static_value(text)).item() or b""))
 
     def _note_opened(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and self._watching and isinstance(arguments[0], str | os.PathLike):

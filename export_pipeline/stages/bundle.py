@@ -11,8 +11,11 @@ import tensorflow as tf
 from export_pipeline.config.settings import Settings
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.gate.live import record_live_answers
+from export_pipeline.transforms.gate.limits import Limits
+from export_pipeline.transforms.gate.live import LiveAnswers, record_live_answers
 from export_pipeline.transforms.gate.loaders import brief
+from export_pipeline.transforms.gate.subject import Subject
+from export_pipeline.transforms.precision.detect import precision_of
 from export_pipeline.transforms.preprocessing import layout
 from export_pipeline.transforms.preprocessing.bundle import EXAMPLES_INPUT, Chain
 from export_pipeline.transforms.preprocessing.transform import Transform
@@ -29,11 +32,12 @@ DEFAULT, EXAMPLES = "serving_default", "serving_examples"
 def bundle(work: Work, folder: Path) -> Work:
     """Sets `traced` and `reference` to the bundle, and `live_answers` to what its halves answer."""
     settings = work.settings
-    assert settings.preprocess and settings.preprocess.from_, "the analysis comes first"
-    saved_transform = layout.find_transform(Path(settings.preprocess.from_))
+    assert settings.preprocess
+    saved_transform = layout.find_transform(Path(str(settings.preprocess.from_)))
     transform = Transform(saved_transform)
     warnings: list[str] = []
     if work.reference:
+        _check_tracing(work)
         root = _load(work.reference)
         chains = _chains(transform, root.signatures, work.signatures, warnings)
     else:
@@ -52,7 +56,7 @@ def bundle(work: Work, folder: Path) -> Work:
     # Saved from the model's own root, its weights keep their paths.
     root.signatures = functions
     chosen = None if work.reference else _chosen(settings)
-    traced = save_traced(root, folder / "bundle", chosen, keep_devices=settings.device == "keep")
+    traced = save_traced(root, folder / "bundle", chosen, device=settings.device)
     references = {new: references[old] for new, old in chosen.items()} if chosen else references
     answers = None
     if settings.verify == "outputs":
@@ -64,6 +68,19 @@ def bundle(work: Work, folder: Path) -> Work:
     work = replace(work, traced=saved, reference=saved, live_answers=answers, signatures=None)
     notes = {"features": list(main.features), "outputs": main.outputs, **_analysis(saved_transform)}
     return work.noting(*warnings, *traced.warnings, preprocess=notes, tracked=traced.tracked)
+
+
+def _check_tracing(work: Work) -> None:
+    """The gate will see only the bundle, so the model is held to its live answers here."""
+    if not (work.traced and work.live_answers):
+        return
+    recorded = LiveAnswers(work.live_answers)
+    with Subject.source(work.traced) as traced:
+        precision = precision_of(traced.model)
+        limits = Limits.of(work.settings, precision, precision).for_tracing(precision)
+        verdict = recorded.judge(traced.model, traced.answer(recorded.calls), limits)
+    for failure in verdict.failures:
+        raise ExportError(f"Before bundling, the saved model differs from the live one: {failure}")
 
 
 def _load(folder: Path) -> Any:

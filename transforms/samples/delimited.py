@@ -1,8 +1,10 @@
 """CSV and its relatives, as spreadsheets and people write them."""
 
 import collections
+import contextlib
 import csv
 import itertools
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +12,7 @@ from pathlib import Path
 
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.samples.numbers import Notation, is_missing_number, looks_numeric
+from export_pipeline.transforms.samples.specs import BadValue
 from export_pipeline.transforms.samples.table import (
     MAX_ROW_BYTES,
     PEEKED_ROWS,
@@ -23,6 +26,7 @@ from export_pipeline.transforms.samples.table import (
 _DELIMITERS = "\t;|,"
 _MOST_LINES_IN_A_ROW = 10_000
 _PEEKED_CHARACTERS = 1 << 20
+_TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt):?", re.IGNORECASE)
 _INDEX_COLUMN = re.compile(r"|Unnamed: \d+")
 
 Line = tuple[int, str]
@@ -41,7 +45,7 @@ class DelimitedTable(Table):
         super().__init__(path)
         start = _first_lines(path)
         if any("\0" in text for _, text in start):
-            raise ExportError(f"{path} is not text, so it is not a CSV file. Check its suffix.")
+            raise ExportError(f"{path} holds NUL bytes, so it is not CSV text. Check its suffix.")
         self._layout = layout = _find_layout(start, {folded(name) for name in wanted})
         self._named = {
             index: name
@@ -59,15 +63,43 @@ class DelimitedTable(Table):
         header = self._layout.header
         picked = [(index, name) for index, name in self._named.items() if name in columns]
         least = max(self._named, default=-1) + 1
-        for line, cells in self._records(numbered_lines(self.path)):
+        for line, cells in self._without_total():
             if cells is None:
                 yield Row(line, {}, "a quote opens here and never closes")
             elif len(cells) < least or any(cells[len(header) :]):
                 hint = "Quote cells that hold" if len(cells) > least else "Separate cells with"
-                counts = f"it has {len(cells)} cells, and the header has {len(header)}"
+                counts = f"the header has {len(header)} cells, and this line {len(cells)}"
                 yield Row(line, {}, f"{counts}. {hint} {self._layout.delimiter!r}")
             else:
                 yield Row(line, {name: cells[index] for index, name in picked})
+
+    def _without_total(self) -> Iterator[Record]:
+        """The records, less a last one that a spreadsheet added up from the others."""
+        records = self._records(numbered_lines(self.path))
+        last = next(records, None)
+        for record in records:
+            assert last
+            yield last
+            last = record
+        if last and not self._is_total(*last):
+            yield last
+
+    def _is_total(self, line: int, cells: list[str] | None) -> bool:
+        if not cells or not any(map(_TOTAL.fullmatch, cells)):
+            return False
+        sums = [0.0] * len(cells)
+        for earlier_line, earlier in self._records(numbered_lines(self.path)):
+            for index, cell in enumerate(
+                (earlier or [])[: len(sums)] if earlier_line < line else ()
+            ):
+                sums[index] += self._number(cell)
+        pairs = zip(sums, map(self._number, cells), strict=True)
+        return any(stated and math.isclose(added, stated, rel_tol=1e-6) for added, stated in pairs)
+
+    def _number(self, cell: str) -> float:
+        with contextlib.suppress(BadValue):
+            return (self.notation or Notation()).number(cell) or 0
+        return 0
 
     def _records(self, lines: Iterable[Line]) -> Iterator[Record]:
         layout = self._layout
@@ -144,16 +176,14 @@ def _likely_header(records: list[tuple[int, list[str]]]) -> int:
         for index, (_, cells) in enumerate(records)
         if _width(cells) >= usual and 2 * sum(map(bool, cells)) >= usual
     ] or [0]
+    first, second = full[0], full[min(1, len(full) - 1)]
+    # A title as wide as the table has a gap or a number, and is followed by the only line of words.
+    set_apart = records[second][0] > records[second - 1][0] + 1
     has_numbers = [any(map(looks_numeric, cells)) for _, cells in records]
-    for first, second in itertools.pairwise(full[:5]):
-        # A title that is as wide as the table shows by a gap, and by a second line of words.
-        set_apart = records[second][0] > records[second - 1][0] + 1
-        if first == second - 1 or set_apart:
-            words = not any(map(is_missing_number, records[second][1])) and not has_numbers[second]
-            below = has_numbers[second + 1 :]
-            if words and below and all(below) and (set_apart or usual == 1 or has_numbers[first]):
-                return second
-    return full[0]
+    words = not has_numbers[second] and not any(map(is_missing_number, records[second][1]))
+    below = has_numbers[second + 1 :]
+    is_title = words and below and all(below) and (set_apart or has_numbers[first])
+    return second if is_title else first
 
 
 def _is_header(cells: list[str], below: list[tuple[int, list[str]]]) -> bool:

@@ -188,15 +188,16 @@ class Feeder:
         value = self._cell(row, str(self._label))
         if cells.is_missing(value, _TEXT, self._notation):
             raise BadValue(f"the label {self._label!r} is missing. Fill it in, or drop the row")
-        if not (isinstance(value, str) and self._notation):
+        # An array's type was chosen; text and JSON only spell a label, which may be a number.
+        if isinstance(value, np.generic | np.ndarray) or not isinstance(value, str | float):
             return value
+        if isinstance(value, str) and value.isalpha():
+            return {"true": 1, "false": 0}.get(value.lower(), value) if self._notation else value
         try:
             numbers = cells.to_array(value, np.dtype(np.float64), self._notation)
+            return cells.cast(numbers, np.dtype(np.int64)) if (numbers % 1 == 0).all() else numbers
         except BadValue:
             return value
-        if value.isalpha():
-            return {"true": 1, "false": 0}.get(value.lower(), value)
-        return numbers.astype(np.int64) if (numbers % 1 == 0).all() else numbers
 
     def groups(self, rows: Iterable[Fitted], size: int) -> Iterator[list[Fitted]]:
         """Neighbouring rows of one shape, a batch at a time. Rows are never padded."""

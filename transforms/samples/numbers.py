@@ -51,8 +51,10 @@ class Notation:
                 decimal.update(set(cell) & set(".,"))
         if decimal == {","} or (not decimal and "." in grouping):
             return cls("thousands" if "." in grouping else None, "decimals")
+        if len(decimal) > 1:
+            return cls(None, None)
         if delimiter == ";" and not decimal and "," not in grouping:
-            return cls("decimals", "decimals")
+            return cls(None, "decimals")
         thousands = "," not in decimal and ("," in grouping or (decimal and delimiter != ";"))
         return cls("decimals", "thousands" if thousands else None)
 

@@ -1,0 +1,98 @@
+"""The analysis and `predict` on ten times the rows: time, and peak memory."""
+
+import argparse
+import contextlib
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+TIME_GOAL, MEMORY_GOAL = 10.0, 1.2
+EXECUTABLE = str(Path(sys.executable).with_name("export-pipeline"))
+
+# The buckets of a z-score make tf.Transform go over the data twice.
+_FUNCTION = """
+import tensorflow_transform as tft
+
+def preprocessing_fn(inputs):
+    score = tft.scale_to_z_score(inputs["amount"])
+    return {
+        "score": score,
+        "bucket": tft.bucketize(score, 10),
+        "shop": tft.compute_and_apply_vocabulary(inputs["shop"]),
+        "items": tft.scale_to_0_1(inputs["items"]),
+    }
+"""
+_CONFIG = """
+output: serving
+exports:
+  - {name: sales, preprocess: {fn: "sales.py:preprocessing_fn", data: sales.csv}}
+"""
+_COMMANDS = {
+    "analyse and export": ["run", "config.yaml"],
+    "predict": ["predict", "serving/sales", "sales.csv", "answers.jsonl"],
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=200_000, help="of the smaller run")
+    rows = parser.parse_args(argv).rows
+    small, large = _measure(rows), _measure(10 * rows)
+    print(f"{rows:,} rows against {10 * rows:,}; whole commands; memory of the largest process")
+    for name in _COMMANDS:
+        (seconds, peak), (more_seconds, higher_peak) = small[name], large[name]
+        print(name)
+        _report("time", f"{seconds:.1f} s, {more_seconds:.1f} s", more_seconds / seconds, TIME_GOAL)
+        sizes = f"{peak / 1e6:.0f} MB, {higher_peak / 1e6:.0f} MB"
+        _report("memory", sizes, higher_peak / peak, MEMORY_GOAL)
+    return 0
+
+
+def _report(what: str, figures: str, ratio: float, goal: float) -> None:
+    verdict = "met" if ratio <= goal else "MISSED"
+    print(f"  {what:7} {figures:20} {ratio:5.2f}x   goal <= {goal}: {verdict}")
+
+
+def _measure(rows: int) -> dict[str, tuple[float, int]]:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "sales.py").write_text(_FUNCTION)
+        Path(folder, "config.yaml").write_text(_CONFIG)
+        _write_sales(Path(folder, "sales.csv"), rows)
+        return {name: _run(arguments, folder) for name, arguments in _COMMANDS.items()}
+
+
+def _write_sales(path: Path, rows: int) -> None:
+    draw = random.Random(0)
+    with path.open("w") as file:
+        file.write("amount,shop,items\n")
+        for _ in range(rows):
+            amount = "NA" if draw.random() < 0.01 else f"{draw.lognormvariate(3, 1):.2f}"
+            file.write(f"{amount},shop-{draw.randrange(1000)},{draw.randint(1, 20)}\n")
+
+
+def _run(arguments: list[str], folder: str) -> tuple[float, int]:
+    """Seconds, and the most bytes that any one process of the command held."""
+    started, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile("w+") as log:
+        command = psutil.Popen(
+            [EXECUTABLE, *arguments], cwd=folder, stdout=log, stderr=subprocess.STDOUT
+        )
+        while command.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                family = [command, *command.children(recursive=True)]
+                peak = max(peak, *(process.memory_info().rss for process in family))
+            time.sleep(0.1)
+        if command.returncode:
+            log.seek(0)
+            raise RuntimeError(f"{arguments} exited with {command.returncode}:\n{log.read()}")
+    return time.perf_counter() - started, peak
+
+
+if __name__ == "__main__":
+    sys.exit(main())
