@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib.util
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ SHARED_DISK = "--shared_disk"
 
 # `DirectRunner` would first try to download Prism.
 _LOCAL_RUNNER = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
+_DASK_RUNNER = "apache_beam.runners.dask.dask_runner.DaskRunner"  # Beam has no short name for it.
 _LOCAL_NAMES = ("direct", "switchingdirect", "fnapi")
 
 
@@ -85,7 +87,8 @@ class Runner:
                 _refuse_unknown(options)
             return beam.Pipeline(options=options)
         except (ValueError, ImportError) as error:
-            hint = " Install export-pipeline[dask]." if self.kind == "dask" else ""
+            no_dask = self.kind == "dask" and not importlib.util.find_spec("distributed")
+            hint = " Install export-pipeline[dask]." if no_dask else ""
             raise UsageError(f"Beam's options: {str(error).rstrip('.')}.{hint}") from error
         except SystemExit:
             raise UsageError("Beam refused its options, for the reason above.") from None
@@ -97,10 +100,11 @@ class Runner:
                 f"--direct_running_mode={self._given.direct_running_mode}",
                 f"--direct_num_workers={threads}",
             ]
+        if self.kind != "dask":
+            return []
+        # By default, one worker would get the first 128 elements.
         partitioned = self._given.dask_partition_size or self._given.dask_npartitions
-        if self.kind == "dask" and not partitioned:
-            return ["--dask_partition_size=1"]  # The default gives one worker 128 elements.
-        return []
+        return [f"--runner={_DASK_RUNNER}", *([] if partitioned else ["--dask_partition_size=1"])]
 
 
 def _refuse_unknown(options: "beam.options.pipeline_options.PipelineOptions") -> None:

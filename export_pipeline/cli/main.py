@@ -6,6 +6,7 @@ import importlib
 import os
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Sequence
 from types import FrameType
@@ -45,6 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parse(list(sys.argv[1:] if argv is None else argv))
     if options.debug:
         debugging.enable()
+    else:
+        threading.excepthook = _warn_of_thread
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     try:
@@ -67,6 +70,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _stop(number: int, _frame: FrameType | None) -> NoReturn:
     raise _Stopped(number)
+
+
+def _warn_of_thread(failure: threading.ExceptHookArgs) -> None:
+    """Beam's own threads die noisily when a job service goes away."""
+    terminal.print_warning(f"A thread ended on {failure.exc_type.__name__}. --debug shows where.")
 
 
 def _leave(code: int) -> NoReturn:

@@ -120,6 +120,13 @@ def _result(job: Job) -> Result:
     return job.result
 
 
+def _cause(error: BaseException) -> str:
+    """gRPC has the cause in `details`. A worker's error is a traceback, which ends with it."""
+    details = getattr(error, "details", None)
+    text = str(details() if callable(details) else error)
+    return text.strip().rpartition("\n")[2].rstrip(".") or type(error).__name__
+
+
 class _Running:
     """A pipeline that runs on a thread of its own, so that this one stays free for Ctrl-C."""
 
@@ -136,8 +143,10 @@ class _Running:
         if error := self._ended.exception():
             if debugging.enabled():
                 traceback.print_exception(error)
-            cause = str(error).strip().rpartition("\n")[2] or type(error).__name__
-            raise ExportError(f"{self._runner.name} failed: {cause}") from error
+            raise ExportError(
+                f"{self._runner.name} failed: {_cause(error)}. Check that it can be reached and "
+                "that its workers have export-pipeline installed; --debug shows more."
+            ) from error
         return True
 
     def cancel(self) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import socket
 import sys
 
@@ -47,6 +48,7 @@ def is_listening(port):
 def start(tmp_path):
     """Starts a process in a folder of its own, and kills it and its children after the test."""
     started = []
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # Beam's pool runs `python`.
 
     def start(name, *arguments, cwd=None):
         (tmp_path / name).mkdir()
@@ -57,7 +59,7 @@ def start(tmp_path):
             process = psutil.Popen(
                 list(map(str, arguments)),
                 cwd=cwd or tmp_path / name,
-                env=environment(TMPDIR=str(tmp_path / name)),
+                env=environment(TMPDIR=str(tmp_path / name), PATH=path),
                 stdout=out,
                 stderr=log,
             )
@@ -180,8 +182,9 @@ def test_the_dataflow_job_graph(tmp_path):
     from apache_beam.portability.api import beam_runner_api_pb2
 
     graph = tmp_path / "staging/pipeline.pb"
-    transforms = beam_runner_api_pb2.Pipeline.FromString(graph.read_bytes()).components.transforms
-    root = next(found for found in transforms.values() if not found.unique_name)
+    pipeline = beam_runner_api_pb2.Pipeline.FromString(graph.read_bytes())
+    transforms = pipeline.components.transforms
+    root = transforms[pipeline.root_transform_ids[0]]
     assert [transforms[name].unique_name for name in root.subtransforms] == [
         *("Jobs", "Trace", "Weights", "Bundle", "Port", "Verify", "Measure", "Publish", "Finish")
     ]
