@@ -94,7 +94,13 @@ def test_tensorboard_reads_the_figures_of_a_classifier(library, tmp_path):
     # It predicts 0, 1, 1, 1, 0: one true and two false positives, and one false negative.
     rows = tf.data.Dataset.from_tensors(([[-1.0], [1], [1], [1], [-1]], [0, 0, 0, 1, 1]))
     finetune(
-        model, rows, loss="sparse_categorical_crossentropy", steps=2, window=1, log_dir=tmp_path
+        model,
+        rows,
+        loss="sparse_categorical_crossentropy",
+        steps=2,
+        window=2,
+        learning_rate=1e-9,
+        log_dir=tmp_path,
     )
     events = EventAccumulator(str(tmp_path)).Reload()
     first = {

@@ -82,16 +82,12 @@ def finetune(model: Any, dataset: Iterable[Batch], **settings: Any) -> Outcome:
         ExportError: a loss is not finite, or a setting is wrong. The weights are as they were.
     """
     training = _training(model, settings)
-    window = min(training.window, training.steps)
-    batches = _repeated(dataset)
-    first = list(itertools.islice(batches, window))
-    if not first:
-        raise ExportError("The dataset is empty, so there is nothing to train on.")
-    trainer = _Trainer(model, training, first[0])
+    batches = _Batches(dataset, min(training.window, training.steps))
+    trainer = _Trainer(model, training, batches.first[0])
     original = trainer.snapshot()
     try:
         with Summaries(training.log_dir) as summaries:
-            return _train(trainer, training, first, batches, summaries)
+            return _train(trainer, training, batches, summaries)
     except BaseException:
         trainer.restore(original)
         raise
@@ -108,25 +104,35 @@ def _training(model: Any, settings: dict[str, Any]) -> Training:
     return Training(**settings)
 
 
-def _repeated(dataset: Iterable[Batch]) -> Iterator[Batch]:
-    """Ends only when a pass gives nothing, as the second over a generator does."""
-    empty = False
-    while not empty:
-        empty = True
-        for batch in dataset:
-            if not isinstance(batch, tuple | list) or len(batch) != 2:
-                raise ExportError("Each batch of the dataset must be a pair: (inputs, labels).")
-            empty = False
-            yield tf.nest.map_structure(_tensor, tuple(batch))
+class _Batches:
+    """The dataset, again and again. A generator gives nothing the second time, and so ends it."""
+
+    def __init__(self, dataset: Iterable[Batch], window: int) -> None:
+        self._count = 0
+        self.rest = self._repeated(dataset)
+        self.first = list(itertools.islice(self.rest, window))
+        self.distinct = self.first[: self._count or None]
+        """The first batches, each once."""
+        if not self.first:
+            raise ExportError("The dataset is empty, so there is nothing to train on.")
+
+    def _repeated(self, dataset: Iterable[Batch]) -> Iterator[Batch]:
+        while True:
+            count = 0
+            for batch in dataset:
+                if not isinstance(batch, tuple | list) or len(batch) != 2:
+                    raise ExportError("Each batch of the dataset must be a pair: (inputs, labels).")
+                count += 1
+                yield tf.nest.map_structure(_tensor, tuple(batch))
+            if not count:
+                return
+            self._count = count
 
 
 def _tensor(value: Any) -> Any:
-    is_double = isinstance(value, np.ndarray) and value.dtype == np.float64
-    return (
-        tf.constant(value, tf.float32 if is_double else None)
-        if isinstance(value, np.ndarray)
-        else value
-    )
+    if not isinstance(value, np.ndarray):
+        return value
+    return tf.constant(value, tf.float32 if value.dtype == np.float64 else None)
 
 
 class _Trainer:
@@ -199,23 +205,18 @@ def _optimizer(training: Training) -> Any:
         ) from error
 
 
-def _train(
-    trainer: _Trainer,
-    training: Training,
-    first: list[Batch],
-    rest: Iterator[Batch],
-    summaries: Summaries,
-) -> Outcome:
+def _train(trainer: _Trainer, training: Training, data: _Batches, summaries: Summaries) -> Outcome:
+    first = data.first
     best, best_step, last_gain = trainer.snapshot(), 0, len(first)
     # The weights as they came are a candidate too, judged over a whole window like the others.
     initial = statistics.fmean(_finite(trainer.loss(*batch)[0], 0) for batch in first)
     trainer.restore(best)
     best_loss = to_beat = initial
     losses: list[float] = []
-    recent: collections.deque[np.ndarray] = collections.deque(maxlen=len(first))
+    recent: collections.deque[np.ndarray] = collections.deque(maxlen=len(data.distinct))
     progress = Progress("fine-tuning", training.steps)
     # Where the data runs out, the first batch judges the last step.
-    batches = itertools.pairwise(itertools.chain(first, rest, first[:1], [None]))
+    batches = itertools.pairwise(itertools.chain(first, data.rest, first[:1], [None]))
     for step, (batch, following) in enumerate(batches):
         assert batch
         loss, outputs, gradients = trainer.gradients(*batch)
@@ -237,7 +238,9 @@ def _train(
         progress.advance()
     trainer.restore(best)
     stopped_early = gave_up and step < training.steps
-    return Outcome(losses, best_step, initial, best_loss, stopped_early, trainer.figures(first))
+    return Outcome(
+        losses, best_step, initial, best_loss, stopped_early, trainer.figures(data.distinct)
+    )
 
 
 def _finite(loss: tf.Tensor, step: int) -> float:

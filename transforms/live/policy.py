@@ -60,12 +60,8 @@ def all_layers(model: Any) -> list[Any]:
     found = {}
     for layer in model._flatten_layers():
         # Keras 2's Bidirectional keeps the layer of its config out of sight.
-        hidden = (
-            [layer.layer]
-            if type(layer).__name__ == "Bidirectional" and "layer" in vars(layer)
-            else []
-        )
-        for item in [layer, *(x for inner in hidden for x in inner._flatten_layers())]:
+        hides = type(layer).__name__ == "Bidirectional" and "layer" in vars(layer)
+        for item in [layer, *(layer.layer._flatten_layers() if hides else ())]:
             if not is_keras(item, "InputLayer") and not is_keras(item, "Metric"):
                 found[id(item)] = item
     return list(found.values())
@@ -154,11 +150,7 @@ def _output_layers(layer: Any) -> Iterator[Any]:
     if outputs := _graph_outputs(layer):
         yield from _casting_layers(outputs)
     elif is_keras(layer, "Sequential") and layer.layers:
-        yield from (
-            _output_layers(layer.layers[-1])
-            if is_keras(layer.layers[-1], "Model")
-            else layer.layers[-1:]
-        )
+        yield from list(_output_layers(layer.layers[-1])) or layer.layers[-1:]
 
 
 def _casting_layers(tensors: Any) -> Iterator[Any]:
@@ -175,9 +167,7 @@ def _casting_layers(tensors: Any) -> Iterator[Any]:
         elif is_keras(maker, "Layer") and not is_keras(maker, "InputLayer"):
             yield maker
         if not inner and not getattr(maker, "autocast", getattr(maker, "_autocast", False)):
-            waiting += (
-                node.input_tensors if isinstance(node.input_tensors, list) else [node.input_tensors]
-            )
+            waiting += tf.nest.flatten(node.input_tensors)
 
 
 def _rebuilt(model: Any, policies: list[str]) -> Any:
