@@ -82,9 +82,9 @@ def _from_checkpoint(settings: Settings, source: Source, folder: Path) -> Path:
 def _needs_tensor_names(source: Source) -> ExportError:
     if not meta_graph.meta_file(source.path).is_file():
         return ExportError(
-            f"{source.path} is a checkpoint: it holds weights and no graph to serve. Write a builder "
-            "that makes the model and load these with `weights: [{restore: {from: ...}}]`, or "
-            "publish the weights alone with `format: checkpoint`."
+            f"{source.path} is a checkpoint: it holds weights and no graph to serve. Write a "
+            "builder that makes the model and load these with `weights: [{restore: {from: ...}}]`, "
+            "or publish the weights alone with `format: checkpoint`."
         )
     placeholders = ", ".join(meta_graph.placeholders_in(source.path)) or "none"
     return ExportError(

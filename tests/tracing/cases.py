@@ -106,6 +106,17 @@ def counter_made_on_first_call():
     return serve
 
 
+@answers(({"x": [1.0]}, {"output_0": [9.0]}))
+def state_in_default_arguments():
+    gain, table = tf.Variable(2.0), pairs(["k"], [7.0], 0.0)
+
+    @serving(X)
+    def serve(x, gain=gain, table=table, training=False):
+        return x * gain + table.lookup(tf.constant("k"))
+
+    return serve
+
+
 @answers(({"x": [2.0]}, {"output_0": [10.0]}))
 def mirrored_variable():
     with tf.distribute.MirroredStrategy(["CPU:0"]).scope():

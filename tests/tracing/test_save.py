@@ -103,7 +103,7 @@ def test_signatures_are_selected_and_renamed_and_the_rest_is_never_traced(tmp_pa
     assert list(traced.model.signatures) == ["also", DEFAULT]
     assert_answers(traced.model.folder, [("also", {"x": [1.0]}, {"output_0": [0.5]})])
     assert_answers(chosen.model.folder, [("twice", {"x": [1.0]}, {"output_0": [2.0]})])
-    with pytest.raises(ExportError, match="no signature 'brokn'.*Did you mean 'broken'"):
+    with pytest.raises(ExportError, match=r"no signature 'brokn'.*Did you mean 'broken'"):
         save_traced(built, tmp_path / "none", {DEFAULT: "brokn"})
 
 
@@ -138,5 +138,5 @@ def test_a_path_that_stays_in_the_graph_is_refused(tmp_path, scratch):
     path = cases.write("a.txt", "a")
     serve = serving(S)(lambda s: {"text": tf.io.read_file(path), "from": s + path})
 
-    with pytest.raises(ExportError, match="still names .*a.txt"):
+    with pytest.raises(ExportError, match=r"still names .*a.txt"):
         save_traced(serve, tmp_path / "traced")

@@ -105,12 +105,13 @@ def _import_file(file: Path) -> ModuleType:
     root = file.parents[name.count(".")]
     _search_first(root)
     _search_first(file.parent)
-    spec = importlib.util.spec_from_file_location(name, file, loader=_FromSource(name, str(file)))
-    assert spec and spec.loader
+    loader = _FromSource(name, str(file))
+    spec = importlib.util.spec_from_file_location(name, file, loader=loader)
+    assert spec
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
         with users_code(f"Importing {file}"):
-            spec.loader.exec_module(module)
+            loader.exec_module(module)
     except ExportError:
         del sys.modules[name]
         raise
@@ -139,7 +140,7 @@ def _import_module(name: str) -> ModuleType:
             if not f"{name}.".startswith(f"{error.name}."):
                 raise
             raise ExportError(
-                f"There is no module {name}. Install it, or name its file: path/to/file.py:function."
+                f"There is no module {name}. Install it, or name its file: file.py:function."
             ) from error
 
 

@@ -17,6 +17,7 @@ _TOUCHES_THE_MACHINE = re.compile(
     r"io\.(gfile|write_|read_|match|TFRecord)|write_file|read_file|gfile|load_|print|Print|"
     r"py_func|numpy_function|Session|app)"
 )
+_OP_TOUCHES_THE_MACHINE = re.compile("File|Dataset|Save|Restore|Load|Reader|PyFunc|Print|Debug")
 _RENAMED_CLASSES = {"CuDNNLSTM": "LSTM", "CuDNNGRU": "GRU"}
 _RENAMED_KEYS = {"LeakyReLU": {"alpha": "negative_slope"}}
 _UNUSED_KERNEL_KEYS = ("kernel_initializer", "kernel_regularizer", "kernel_constraint")
@@ -81,6 +82,9 @@ def outside_reads(config: Config) -> list[str]:
         function = str(settings.get("function"))
         if item["class_name"].endswith("OpLambda") and _TOUCHES_THE_MACHINE.match(function):
             found.append(f"{item['class_name']} calls tf.{function}")
+        node = settings.get("node_def")
+        if isinstance(node, dict) and _OP_TOUCHES_THE_MACHINE.search(str(node.get("op"))):
+            found.append(f"{item['class_name']} runs {node['op']}")
     return found
 
 

@@ -124,7 +124,7 @@ def _describe(top: Body, ref: Ref) -> TensorInfo:
         op, attr = ("ReadVariableOp", "dtype") if dtype == tf.resource else ("Identity", "T")
         dtype = tf.as_dtype(node.attr["dtype"].type)
         shape = node.attr["shape"].shape
-        ref = top.add(op, f"{ref.node}/value", [ref], **{attr: dtype})  # type: ignore[arg-type]
+        ref = top.add(op, f"{ref.node}/value", [ref], **{attr: dtype})
     return TensorInfo(name=str(ref), dtype=dtype.as_datatype_enum, tensor_shape=shape)
 
 

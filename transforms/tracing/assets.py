@@ -97,12 +97,12 @@ class Assets:
             if literal.paths or any(text.strip("/.") and _exists(text) for text in texts):
                 raise _cannot_travel(editable, literal, what, "is only known while serving")
             return False
-        if missing := [path for path in literal.paths if not _exists(path)]:
-            if literal.role is Role.PATH or not any(map(_is_file, texts)):
-                raise MissingFileError(
-                    f"{what} reads {missing[0]}{_at(editable, literal)}, which does not exist. "
-                    "The file has to outlive the builder, so that it can be copied into the export."
-                )
+        missing = [path for path in literal.paths if not _exists(path)]
+        if missing and (literal.role is Role.PATH or not any(map(_is_file, texts))):
+            raise MissingFileError(
+                f"{what} reads {missing[0]}{_at(editable, literal)}, which does not exist on this "
+                "disk. The file has to outlive the builder, to be copied into the export."
+            )
         return any(map(_exists, texts))
 
 

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef, FunctionDefLibrary
@@ -29,7 +30,8 @@ _PASSED_ON = ("Tin", "Targuments", "T")
 _TWIN_ATTRS = ("api_implements", "forward_function_name", "backward_function_name")
 
 
-class Same(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Same:
     """Supplies a tensor that already exists."""
 
     tensor: tf.Tensor

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import itertools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -142,7 +143,14 @@ def _trace(source: Any, what: str) -> Endpoint:
     if isinstance(source, tf.Module) and not isinstance(source, _Function):
         (source, *_) = _offered(source, choosing=False).values()
     concrete = concrete_of(source, what)
-    inputs = naming.input_specs(_arguments(source, concrete), what)
+    arguments = _arguments(source, concrete)
+    if declared := _declared_specs(source):
+        arguments = dict(list(arguments.items())[: len(declared)])
+    inputs = naming.input_specs(arguments, what)
+    if declared and len(concrete.inputs) - len(concrete.captured_inputs) > len(inputs):
+        # The variables among its default arguments are state, and not inputs.
+        with_defaults = tf.function(lambda *args: source(*args), declared, autograph=False)
+        concrete = concrete_of(with_defaults, what)
     return Endpoint(concrete, inputs, naming.output_names(concrete.structured_outputs, what))
 
 
@@ -160,6 +168,21 @@ def _arguments(function: Any, concrete: Any) -> dict[str, Any]:
     if not positional and order is keywords:  # A loaded signature: its keys are its names.
         return {key: _renamed(by_keyword[key], key) for key in order}
     return arguments | {key: by_keyword[key] for key in order}
+
+
+def _declared_specs(function: Any) -> list[Any]:
+    """TensorFlow extends an input signature with the types of the default arguments."""
+    specs = getattr(function, "input_signature", None) or ()
+    parameters = function.function_type.parameters.values()
+    declared = itertools.takewhile(
+        lambda pair: not pair[1].optional or all(map(_is_data, tf.nest.flatten(pair[0]))),
+        zip(specs, parameters, strict=False),
+    )
+    return [spec for spec, _ in declared]
+
+
+def _is_data(spec: Any) -> bool:
+    return isinstance(spec, tf.TensorSpec | tf.SparseTensorSpec | tf.RaggedTensorSpec)
 
 
 def _renamed(spec: Any, name: str) -> Any:

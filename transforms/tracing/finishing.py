@@ -3,6 +3,7 @@
 import keyword
 import os
 from collections.abc import Collection, Mapping
+from pathlib import Path
 
 import tensorflow as tf
 
@@ -68,13 +69,12 @@ def forget_paths(model: SavedModel, paths: Collection[str]) -> None:
         if node.op == "HashTableV2" and (name := node.attr["shared_name"]).s:
             # TensorFlow names a table after its file, or at random.
             name.s = names.setdefault(name.s, b"hash_table_%d" % len(names))
-    originals = {
-        os.fsencode(form) for path in paths for form in (path, os.path.abspath(path)) if "/" in form
-    }  # noqa: PTH100
+    forms = [*paths, *(str(Path(path).absolute()) for path in paths)]
+    originals = {os.fsencode(form) for form in forms if "/" in form}
     for _, node in model.program.nodes(model.serving_reach()) if originals else ():
         for value in node.attr.values():
             for text in originals.intersection([value.s, *value.list.s, *value.tensor.string_val]):
                 raise ExportError(
-                    f"The graph still names {os.fsdecode(text)} (in node {node.name!r}), a path that "
-                    "a server will not have. Use the same tf.saved_model.Asset in every place."
+                    f"The graph still names {os.fsdecode(text)} (in node {node.name!r}), a path "
+                    "that a server will not have. Use one tf.saved_model.Asset in every place."
                 )

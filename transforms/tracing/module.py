@@ -11,9 +11,9 @@ import tensorflow as tf
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.graph.flow import Place
 from export_pipeline.transforms.passes.strip import strip
+from export_pipeline.transforms.sources.recording import Recording, recording
 from export_pipeline.transforms.tracing.editable import Editable
 from export_pipeline.transforms.tracing.endpoints import concrete_of
-from export_pipeline.transforms.sources.recording import Recording, recording
 from export_pipeline.transforms.tracing.owners import held_tensor
 from export_pipeline.transforms.tracing.state import Bound, State
 

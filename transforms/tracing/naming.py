@@ -69,8 +69,8 @@ def _dense_parts(
         for suffix, part in zip(_suffixes(spec, len(parts)), parts, strict=True):
             if not isinstance(part, tf.TensorSpec) or part.dtype in (tf.resource, tf.variant):
                 raise ExportError(
-                    f"{what} has the {kind} {name!r}, a {type(spec).__name__}, which cannot be sent "
-                    "over a wire. Use dense, sparse or ragged tensors."
+                    f"{what} has the {kind} {name!r}, a {type(spec).__name__}, which cannot "
+                    "be sent over a wire. Use dense, sparse or ragged tensors."
                 )
             if name + suffix in dense:
                 raise ExportError(f"{what} has two {kind}s named {name + suffix!r}. Rename one.")

@@ -120,7 +120,7 @@ def _attributes(value: Any) -> _Children:
 
 def _used_by(function: Any) -> _Children:
     if inspect.ismethod(function):
-        instance = function.__self__
+        instance: Any = function.__self__
         is_weak = type(instance).__name__ == "TfMethodTarget"
         yield from [(None, instance.target if is_weak else instance), (None, function.__func__)]
         return

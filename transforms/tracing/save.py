@@ -13,10 +13,10 @@ import tensorflow as tf
 from export_pipeline.transforms.passes.devices import place
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.sources.builder import users_code
+from export_pipeline.transforms.sources.recording import recording
 from export_pipeline.transforms.tracing import finishing
 from export_pipeline.transforms.tracing.editable import Editable
 from export_pipeline.transforms.tracing.endpoints import Endpoint, trace_endpoints
-from export_pipeline.transforms.sources.recording import recording
 from export_pipeline.transforms.tracing.skeleton import Skeleton
 from export_pipeline.transforms.tracing.state import Bound, State, refuse_unservable
 

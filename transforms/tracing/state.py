@@ -97,7 +97,11 @@ class State:
         if id(capture) not in self._resolved:
             # Noted first, since a resource's initialiser captures the resource.
             self._resolved[id(capture)] = capture, Same(capture)
-            self._resolved[id(capture)] = capture, self._resolve(capture, what, fills)
+            try:
+                self._resolved[id(capture)] = capture, self._resolve(capture, what, fills)
+            except BaseException:
+                del self._resolved[id(capture)]
+                raise
         return self._resolved[id(capture)][1]
 
     def _resolve(self, capture: tf.Tensor, what: str, fills: bool) -> Supplier:
