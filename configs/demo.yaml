@@ -3,7 +3,7 @@ output: ../serving
 exports:
   - name: reviews
     source: models/reviews.py:build
-    depends_on: []  # It reads only its vocabulary, so a second run need not even trace it.
+    depends_on: [data/review_words.txt]  # All that it reads: a second run need not trace it.
     precision: float16
     samples: data/reviews.csv
     label: liked

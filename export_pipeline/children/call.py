@@ -70,6 +70,7 @@ class _Child:
         self._errors = Stream(echo=debugging.enabled())
         self._streams = {stdout: Stream(echo=True), stderr: self._errors}
         self._open: list[Connection | int] = [self._channel, stdout, stderr]
+        self._running = False
         self._outcome: Returned | Raised | None = None
         self._progress: dict[tuple[str, int], tuple[Progress, int]] = {}
         with their_lifeline, their_channel, contextlib.suppress(OSError):
@@ -79,13 +80,15 @@ class _Child:
         os.close(their_stderr)
 
     def call(self, request: Request, timeout: float | None) -> Any:
-        self._hear_from_server()  # The child has started.
+        self._hear_from_server()
+        self._running = True
         with contextlib.suppress(OSError):
             self._channel.send(request)
         in_time = self._follow(math.inf if timeout is None else time.monotonic() + timeout)
         if not in_time:
             self._cut_lifeline()
         code = self._hear_from_server()
+        self._running = False
         self._drain()
         match self._outcome:
             case Returned(value):
@@ -97,6 +100,10 @@ class _Child:
         raise ChildDied(_obituary(code, self._errors.tail), code)
 
     def close(self) -> None:
+        if self._running:  # After Ctrl-C, the caller will clear away a folder that it writes to.
+            with contextlib.suppress(OSError):
+                self._cut_lifeline()
+                self._lifeline.poll(_SECONDS_TO_LEAVE)
         self._lifeline.close()
         self._channel.close()
         for descriptor in self._streams:

@@ -101,8 +101,10 @@ class _Server:
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
-        for end in (self._control, self._signals, self._wakeup, line, *self._lifelines.values()):
+        for end in (self._control, self._signals, self._wakeup):
             end.close()
+        for lifeline in (line, *self._lifelines.values()):
+            lifeline.close()
 
     def _kill(self, pid: int) -> None:
         """Kills a child and whatever it started."""

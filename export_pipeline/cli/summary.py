@@ -97,7 +97,7 @@ def _print_table(results: Sequence[Result]) -> None:
     for row in rows:
         styles = {"status": _STYLES[row["status"]], "why": "dim"}
         table.add_row(*(terminal.text(row[name], styles.get(name, "")) for name in columns))
-    counts = collections.Counter(result.status for result in results)
+    counts = collections.Counter[str](result.status for result in results)
     tally = ", ".join(f"{counts[status]} {status}" for status in _STYLES if counts[status])
     if path := next((result.path for result in results if result.path), None):
         tally += f", in {_nearby(path.rsplit('/', 2)[0])}"

@@ -35,7 +35,8 @@ class Result:
     def from_json(cls, document: dict[str, Any]) -> Self:
         own = {name: document[name] for name in _OWN_KEYS}
         notes = {name: notes for name, notes in document.items() if name not in own}
-        return cls(**own | {"warnings": tuple(own["warnings"]), "notes": notes})
+        own["warnings"] = tuple(own["warnings"])
+        return cls(**own, notes=notes)
 
 
 _OWN_KEYS = [each.name for each in fields(Result) if each.name != "notes"]

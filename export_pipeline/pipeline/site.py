@@ -8,11 +8,13 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 from export_pipeline import storage
 from export_pipeline.config.fields import FunctionName
 from export_pipeline.pipeline.inputs import Stamp, stamp
 from export_pipeline.pipeline.job import Job
+from export_pipeline.pipeline.results import Result
 from export_pipeline.stages.work import Work
 from export_pipeline.storage.parallel import in_parallel
 
@@ -79,14 +81,31 @@ class Site:
             return [str(self._shipped(folder)) for folder in shipment.import_path]
         return list(self._job.choices.import_path)
 
-    def origin(self, path: Path) -> str:
-        """Where the user keeps a file, of which this may be a copy."""
-        if path.is_relative_to(self._root / SHIPPED):
-            return f"/{path.relative_to(self._root / SHIPPED)}"
+    def origin(self, text: object) -> str:
+        """A path or a message, with the user's own locations in place of our copies of them."""
+        told = str(text).replace(f"{self._root / SHIPPED}/", "/")
         for location, copy in self._fetched.items():
-            if path.is_relative_to(folder := (self._root / copy).parent):
-                return storage.join(location.rpartition("/")[0], str(path.relative_to(folder)))
-        return str(path)
+            told = told.replace(f"{(self._root / copy).parent}/", f"{location.rpartition('/')[0]}/")
+        return told
+
+    def retold(self, job: Job) -> Job:
+        """The job with all that it will show, or publish, in terms of the user's locations."""
+        if not (job.shipment or self._fetched):
+            return job
+
+        def visit(value: Any) -> Any:
+            match value:
+                case str():
+                    return self.origin(value)
+                case dict():
+                    return {key: visit(item) for key, item in value.items()}
+                case list() | tuple():
+                    return type(value)(map(visit, value))
+            return value
+
+        work = replace(job.work, notes=visit(job.work.notes), warnings=visit(job.work.warnings))
+        result = job.result and Result.from_json(visit(job.result.to_json(figures=True)))
+        return replace(job, work=work, result=result)
 
     def handed_on(self, work: Work) -> Job:
         """The job after a stage that returned `work`, with its files where workers find them."""
@@ -150,4 +169,5 @@ class Site:
 
 def _moved(work: Work, move: Callable[[Path], Path]) -> Work:
     values = {each.name: getattr(work, each.name) for each in fields(work)}
-    return Work(**{name: move(v) if isinstance(v, Path) else v for name, v in values.items()})
+    values |= {name: move(value) for name, value in values.items() if isinstance(value, Path)}
+    return Work(**values)

@@ -4,6 +4,7 @@ None of them raises: a failure travels on inside the job, so that it costs only 
 """
 
 import contextlib
+import re
 import signal
 import time
 import traceback
@@ -30,6 +31,7 @@ from export_pipeline.store import VersionStore
 from export_pipeline.transforms.errors import ExportError
 
 _PRELOADED = [f"export_pipeline.stages.{name}" for name in ("trace", "port", "verify")]
+_MISSING_FILE = re.compile("No such file|NotFoundError|does not exist")
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Step:
             if job.posts_result and not job.result and (result := posting.posted(job)):
                 return replace(job, result=result, work=Work(job.settings))
             with Session.at(job.staging).working(job, self.name), site_of(job) as site:
-                return self.run(job, site, self.name)
+                return site.retold(self.run(job, site, self.name))
         except Exception as error:
             if debugging.enabled() and not isinstance(error, ExportError):
                 traceback.print_exc()
@@ -117,6 +119,11 @@ def _call(job: Job, site: Site, stage: str, work: Work) -> Work:
         builder = job.settings.source if isinstance(job.settings.source, FunctionName) else None
         what = f"Tracing {builder}" if builder and stage == "trace" else f"The {stage} stage"
         raise ChildDied(f"{what} crashed. {error}", error.code) from None
+    except ExportError as error:
+        if job.shipment and job.shipment.code and _MISSING_FILE.search(str(error)):
+            hint = "Workers get only the builder's modules, and the files that `depends_on` lists."
+            raise ExportError(f"{error}\n{hint}") from None
+        raise
 
 
 def _trace(job: Job, site: Site, stage: str) -> Job:

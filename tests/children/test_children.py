@@ -96,3 +96,10 @@ def test_nothing_outlives_a_caller_that_is_killed(tmp_path):
         finally:
             caller.kill()
     wait_for(lambda: all(is_gone(int(pid)) for pid in file.read_text().split()))
+
+
+def test_the_choice_that_tf_transform_made_here_does_not_reach_a_child(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow_transform", object())
+    monkeypatch.setenv("TF_USE_LEGACY_KERAS", "1")
+    monkeypatch.setattr("psutil.Process.environ", lambda _: {})
+    assert run_in_child(f"{TASKS}:keras_homes", False) == {"keras"}

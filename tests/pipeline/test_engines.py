@@ -128,7 +128,7 @@ def test_a_portable_worker_without_our_disk_publishes_to_minio(tmp_path, s3, sta
         exports:
           - {{name: built, source: reader.py:build, depends_on: [weight.txt, words.txt]}}
           - {{name: saved, source: saved}}
-          - {{name: bad, source: reader.py:absent}}
+          - {{name: bad, source: reader.py:build}}
     """
     project = write(tmp_path / "project", READER_FILES | {"c.yaml": config})
     save_scale(project / "saved", 3.0)
@@ -150,12 +150,15 @@ def test_a_portable_worker_without_our_disk_publishes_to_minio(tmp_path, s3, sta
     hidden = project.rename(tmp_path / "hidden")
     assert run.wait(300) == 1, (tmp_path / "run.log").read_text()
     results = {r["name"]: r for r in json.loads((tmp_path / "run.out").read_text())["exports"]}
-    assert "has no function absent" in results.pop("bad")["error"]
+    unlisted = results.pop("bad")["error"]
+    assert f"No such file or directory: '{project}/weight.txt'" in unlisted
+    assert "`depends_on`" in unlisted
     assert [result["error"] for result in results.values()] == [None, None]
     answers = [answer(storage.fetch(r["path"], tmp_path / "fetched")) for r in results.values()]
     assert answers == [2 + 10 + 1, 3]
     store = VersionStore(f"{s3}/serving/built")
     assert "assets.extra/tf_serving_warmup_requests" in store.newest().manifest.files
+    assert store.newest().manifest.notes["source"]["assets"] == [f"{project}/words.txt"]
     assert storage.glob(f"{s3}/serving/.staging/.*") == []
 
     hidden.rename(project)
