@@ -31,10 +31,14 @@ def diff_models(
         pairs = pair_tensors(a, b)
         weights = list(_weight_changes(a, b, pairs))
         structure, not_compared = _structure_changes(a, b, pairs)
+    rest_same = not any(structure.values()) and (not outputs or outputs["same"])
     return {
         "a": a.location,
         "b": b.location,
-        "same": not (weights or any(structure.values())) and (not outputs or outputs["same"]),
+        "same": rest_same and not weights,
+        "only_dead_weight": rest_same
+        and bool(weights)
+        and all(w["role"] != "weight" for w in weights),
         "breaking": any(change["breaking"] for change in structure["signatures"]),
         "changed": _paths(weights, "values", "shape", "dtype"),
         "added": _paths(weights, "added"),
@@ -138,7 +142,7 @@ def _entry(change: str, old: Stored | None, new: Stored | None) -> dict[str, Any
     return {
         "path": known.path,
         "name": known.name,
-        "role": known.role,
+        "role": "weight" if new and new.role == "weight" else known.role,
         "change": change,
         "a": described(old),
         "b": described(new),

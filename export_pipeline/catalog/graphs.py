@@ -24,7 +24,7 @@ _INCIDENTAL = {
     *("container", "debug_name", "frame_name", "shared_name", "token", "use_node_name_sharing"),
     *("allowed_devices", "config", "config_proto", "executor_type", "metadata"),
 }
-_MOST_DETAILS = 4
+_MOST_DETAILS = 3
 _MOST_VALUES_SHOWN = 6
 
 
@@ -164,13 +164,17 @@ def _changes(what: str, old: _Walk, new: _Walk) -> Iterator[str]:
     if old.digest.digest() == new.digest.digest():
         return
     gone, come = _surplus(old, new), _surplus(new, old)
-    details = [_edit(gone[name], come[name]) for name in gone if name in come]
+    edits = [_edit(gone[name], come[name]) for name in gone if name in come]
+    details = [_some(edits, "; ")] if edits else []
     for nodes, others, verb in ((gone, come, "lost"), (come, gone, "gained")):
         if kinds := sorted({node.op for name, node in nodes.items() if name not in others}):
-            details.append(f"it {verb} {', '.join(kinds)}")
-    if len(details) > _MOST_DETAILS:
-        details[_MOST_DETAILS - 1 :] = [f"and {len(details) - _MOST_DETAILS + 1} more"]
+            details.append(f"it {verb} {_some(kinds, ', ')}")
     yield f"{what} computes differently: {'; '.join(details) or 'its ops are wired another way'}."
+
+
+def _some(items: list[str], separator: str) -> str:
+    more = [f"and {len(items) - _MOST_DETAILS} more"] if len(items) > _MOST_DETAILS else []
+    return separator.join([*items[:_MOST_DETAILS], *more])
 
 
 def _surplus(walk: _Walk, other: _Walk) -> dict[str, NodeDef]:

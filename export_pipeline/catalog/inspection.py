@@ -59,13 +59,14 @@ def inspect_model(
 def _chosen(contents: Contents, patterns: Sequence[str]) -> list[Stored]:
     keys = set()
     for pattern in patterns:
-        named = {t.key for t in contents.tensors if names_any(pattern, (t.name, t.path, t.key))}
+        named = [t for t in contents.tensors if names_any(pattern, (t.name, t.path, t.key))]
         if not named:
             raise UsageError(
                 f"No tensor of {contents.location} matches {pattern!r}. Without --tensor, inspect "
                 "lists them all."
             )
-        keys |= named
+        # A slot's name holds that of its weight.
+        keys |= {t.key for t in named if t.role != "optimizer"} or {t.key for t in named}
     return [tensor for tensor in contents.tensors if tensor.key in keys or not patterns]
 
 

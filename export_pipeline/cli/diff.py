@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from export_pipeline.cli.catalog_display import print_difference
+    from export_pipeline.cli.diff_display import print_difference
 
     if options.label and not options.samples:
         raise UsageError("--label names a column of the samples. Add --samples=FILE.")

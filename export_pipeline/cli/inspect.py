@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from export_pipeline.cli.catalog_display import print_inspection
+    from export_pipeline.cli.inspect_display import print_inspection
     from export_pipeline.transforms.regions import Region
 
     if options.reshape and not options.region:

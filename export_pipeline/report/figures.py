@@ -43,7 +43,8 @@ def tensor_change(weight: Mapping[str, Any]) -> str:
     """In a few words, what happened to one entry of a diff's `weights`."""
     old, new = weight["a"], weight["b"]
     if not (old and new):
-        return f"{weight['change']} {shape((old or new)['shape'])}"
+        sizes = (old or new)["shape"]
+        return f"{weight['change']} {shape(sizes)}" if sizes else weight["change"]
     if old["shape"] != new["shape"]:
         return f"{shape(old['shape'])} → {shape(new['shape'])}"
     kind = next((kind for kind in ("dtype", "stored_dtype") if old[kind] != new[kind]), None)

@@ -1,13 +1,17 @@
+import io
 import json
 import signal
 
 import numpy as np
 import pytest
 import tensorflow as tf
+from rich.console import Console
 
 from export_pipeline.catalog.difference import diff_models
 from export_pipeline.catalog.inspection import inspect_model
-from export_pipeline.cli import catalog_display
+from export_pipeline.cli import terminal
+from export_pipeline.cli.diff_display import print_difference
+from export_pipeline.cli.inspect_display import print_inspection
 from export_pipeline.cli.main import main
 from tests.cli import Finished, command
 from tests.insight.models import KERNEL, save_function, save_scorer
@@ -66,11 +70,26 @@ def test_bad_usage(arguments, words):
     assert words in command(*arguments, expect=2).stderr
 
 
+def test_a_terminal_gets_a_screenful_that_keeps_the_faulty_tensor(tmp_path, monkeypatch):
+    weights = {f"w{number}": tf.Variable(np.ones(number + 2)) for number in range(50)}
+    faulty = "a_name_that_is_far_too_long_to_share_a_line_with_figures"
+    state = tf.train.Checkpoint(**weights, **{faulty: tf.Variable([np.nan])})
+    console = Console(
+        file=io.StringIO(), force_terminal=True, color_system=None, width=80, height=25
+    )
+    monkeypatch.setattr(terminal, "stdout", lambda: console)
+    print_inspection(inspect_model(state.write(str(tmp_path / "c"))), False, only_tensors=True)
+    lines = console.file.getvalue().splitlines()[2:]
+    assert lines[lines.index(f"  {faulty}") + 1].endswith("100%")
+    assert lines[-1] == "  and 11 lesser ones, which --all lists"
+    assert max(map(len, lines)) <= 80
+
+
 def test_names_stay_text_in_the_terminal(scorer, changed, tmp_path, capsys):
     named = save_function(tmp_path / "m", tf.negative, tf.TensorSpec([1]), name=HOSTILE)
     for model in (changed, named):
-        catalog_display.print_inspection(inspect_model(model), everything=True, only_tensors=False)
-    catalog_display.print_difference(diff_models(scorer, changed), everything=False)
+        print_inspection(inspect_model(model), everything=True, only_tensors=False)
+    print_difference(diff_models(scorer, changed), everything=False)
     shown = capsys.readouterr().out
     assert shown.count(r"[bold]x[/]\x1b[2J\nThe same") == 3
     assert "\x1b" not in shown

@@ -117,6 +117,15 @@ def test_checkpoints(tmp_path):
         diff_models(a, b, "rows.csv")
 
 
+def test_optimizer_state_differs_but_is_no_changed_weight(tmp_path):
+    w, adam = tf.Variable([1.0]), tf_keras.optimizers.legacy.Adam()
+    slot = adam.add_slot(w, "m")
+    a = checkpoint(tmp_path / "a", w=w, adam=adam)
+    slot.assign([2.0])
+    diff = diff_models(a, checkpoint(tmp_path / "b", w=w, adam=adam))
+    assert (diff["same"], diff["only_dead_weight"], diff["changed"]) == (False, True, [])
+
+
 def test_a_checkpoint_against_a_saved_model_under_a_wrapper(scorer, tmp_path):
     model = tf.train.Checkpoint(gain=tf.Variable(3.0), shift=tf.Variable(1.0))
     model.layers = [tf.train.Checkpoint(kernel=tf.Variable(KERNEL))]
