@@ -78,7 +78,8 @@ class Arena:
         store = VersionStore(self.model_dir)
         for number in self.numbers():  # So that little is pruned unseen.
             self.load(number)
-        self.report("pruned", count=len(self._mortal(fuse, lambda: store.prune(KEEP))))
+        for version in self._mortal(fuse, lambda: store.prune(KEEP)):
+            self.report("pruned", number=version.number)
 
     def serve(self) -> None:
         """Polls and loads, as a server does."""
@@ -232,7 +233,7 @@ def audit(referee: Referee) -> dict[str, int]:
         "publishes": len({event["export"] for event in events["published"]}),
         "writers killed": referee.kills["writer"],
         "pruners killed": referee.kills["pruner"],
-        "pruned": sum(event["count"] for event in events["pruned"]),
+        "pruned": len({event["number"] for event in events["pruned"]}),
         "versions loaded": len(attempts_in),
         "loads": len(events["loaded"]),
         "lost": len(lost),

@@ -1,0 +1,45 @@
+"""Stores that releases have written, which every later release must open. Never regenerate one.
+
+format-1: `export --precision=float16` three times, of y = x @ full((64, 32), factor) with factors
+1, 2 and 3; then `rollback` and `prune --keep=3`. The manifests' paths were made relative.
+"""
+
+from pathlib import Path
+
+import pytest
+
+from export_pipeline import ExportError, storage
+
+FORMAT_1 = Path(__file__).parent / "fixtures/format-1"
+
+
+def test_format_1_can_be_read_and_carried_on(site):
+    storage.upload(FORMAT_1, site.model_dir)
+    store = site.store
+
+    versions = store.versions()
+    assert [(v.number, v.restores, v.manifest.settings["args"]) for v in versions] == [
+        (2, None, {"factor": 2}),
+        (3, None, {"factor": 3}),
+        (4, 2, {"factor": 2}),
+    ]
+    assert {(v.manifest.precision, v.manifest.gate["rows"]) for v in versions} == {("float16", 2)}
+    assert [store.check(version) for version in versions] == [[], [], []]
+    assert list(store.holds()) == [versions[1].manifest.source_key]
+    assert store.held(versions[1].manifest.source_key).version == 3
+    with pytest.raises(ExportError, match="is taken"):
+        store.check_number(1)
+
+    assert site.publish("retry", export_id=versions[1].manifest.notes["export_id"]).number == 3
+    assert site.publish("new").number == 5
+    assert store.rollback().restores == 2
+    store.prune(1)
+    assert site.numbers() == [6]
+
+
+def test_format_1_still_answers():
+    import tensorflow as tf
+
+    model = tf.saved_model.load(str(FORMAT_1 / "4"))
+    answer = model.signatures["serving_default"](x=tf.ones([1, 64]))
+    assert answer["y"].numpy().tolist() == [[64 * 2] * 32]
