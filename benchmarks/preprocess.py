@@ -87,7 +87,7 @@ def _run(arguments: list[str], folder: str) -> tuple[float, int]:
             with contextlib.suppress(psutil.Error):
                 family = [command, *command.children(recursive=True)]
                 peak = max(peak, *(process.memory_info().rss for process in family))
-            time.sleep(0.1)
+            time.sleep(0.5)
         if command.returncode:
             log.seek(0)
             raise RuntimeError(f"{arguments} exited with {command.returncode}:\n{log.read()}")

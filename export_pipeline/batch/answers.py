@@ -100,7 +100,6 @@ def _plain(output: NDArray[Any]) -> Any:
     if output.dtype != np.float64:
         # By way of text, 0.1 is written as 0.1 and not as 0.10000000149011612.
         output = output.astype(np.float32).astype(str).astype(np.float64)
-    finite = np.isfinite(output)
-    return (
-        output.tolist() if finite.all() else np.where(finite, output.astype(object), None).tolist()
-    )
+    values = output.astype(object)
+    values[~np.isfinite(output)] = None
+    return values.tolist()

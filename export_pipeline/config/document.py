@@ -74,7 +74,7 @@ def _mended(text: str) -> str:
 
 
 def _resolved(value: Any, section: str) -> Any:
-    """Interprets the scalars. What is inside `args` goes to users' code, as plain dicts and lists."""
+    """Interprets the scalars. `args` go to users' code, so they become plain dicts and lists."""
     with_types = section in _TYPED_SECTIONS
     if isinstance(value, Map):
         mapping = Map()

@@ -106,8 +106,8 @@ class _Survey:
         place, example = self.first["text"]
         doubt = (
             f"{place}: the feature {name!r} has mixed types: {str(example)[:60]!r} is text, and "
-            f"{numbers:,} of its {numbers + counts['text']:,} values are numbers. Mend the data, or "
-            f"say that it is text with `schema: {{{name}: string}}`."
+            f"{numbers:,} of its {numbers + counts['text']:,} values are numbers. Mend the data, "
+            f"or say that it is text with `schema: {{{name}: string}}`."
         )
         if numbers >= counts["text"]:
             return replace(numeric, doubt=doubt, mostly_numbers=True)

@@ -38,7 +38,8 @@ class PreprocessingFunction:
 
     def fit(self, columns: Mapping[str, Column], data: str) -> tuple[dict[str, Column], set[str]]:
         """Returns the columns under the names that the function uses, and those that it needs."""
-        columns, renamed = dict(columns), set()
+        columns = dict(columns)
+        renamed: set[str] = set()
         while True:
             try:
                 used = self._trace(columns)
@@ -48,9 +49,8 @@ class PreprocessingFunction:
                     doubts = [column.doubt for column in columns.values() if column.doubt]
                     raise ExportError("\n".join([str(error), *doubts[:5]])) from error
                 if (found := find_column(name, columns.keys() - renamed)) is None:
-                    raise ExportError(
-                        f"{error}\nThere is no feature {name!r} in {data}. {suggestion(name, columns)}"
-                    ) from error
+                    lack = f"There is no feature {name!r} in {data}. {suggestion(name, columns)}"
+                    raise ExportError(f"{error}\n{lack}") from error
                 columns[name] = columns.pop(found)
                 renamed.add(name)
         for name in sorted(used):
@@ -74,7 +74,7 @@ class PreprocessingFunction:
         finally:
             self._watching = False
 
-    def _watched(self, inputs: dict[str, Any]) -> Any:
+    def _watched(self, inputs: Mapping[str, Any]) -> Any:
         try:
             outputs = self.function(inputs)
         except KeyError as error:

@@ -14,6 +14,7 @@ import tensorflow_transform as tft
 import tensorflow_transform.beam as tft_beam
 from apache_beam.internal.cloudpickle import cloudpickle
 from apache_beam.io.filesystems import FileSystems
+from tensorflow_transform.beam.tft_beam_io.transform_fn_io import WriteTransformFn
 from tensorflow_transform.tf_metadata import metadata_io
 
 from export_pipeline import storage
@@ -32,6 +33,8 @@ from export_pipeline.transforms.progress import Progress
 from export_pipeline.transforms.samples.formats import open_table
 from export_pipeline.transforms.samples.table import Table
 from export_pipeline.transforms.sources.builder import local_modules
+
+_ORIGIN = b"export_pipeline.origin"
 
 
 def analyse(
@@ -89,7 +92,7 @@ def _run(
     output: str,
     runner: Runner,
 ) -> Path:
-    # tf.Transform fails on Dask, cannot use S3, and gives no result from a job that is only written.
+    # tf.Transform fails on Dask and cannot use S3, and a template would give no result.
     reachable = output.startswith("gs://") or (runner.shared_disk and not storage.is_remote(output))
     elsewhere = runner.kind == "remote" and reachable and not runner.template
     if not elsewhere and runner.kind != "local":
@@ -118,19 +121,41 @@ def _build(
     shards: list[str],
     staging: str,
 ) -> None:
-    # With the deep copy, a second pass reads the shards again instead of keeping them in memory.
-    with tft_beam.Context(storage.join(staging, "temporary"), use_deep_copy_optimization=True):
+    beam.coders.registry.register_coder(pa.RecordBatch, _ByReference)
+    with tft_beam.Context(storage.join(staging, "temporary")):
         batches = (
             pipeline | "ListShards" >> beam.Create(shards) | "Read" >> beam.FlatMap(_read_shard)
         )
         data = (batches, schemas.adapter_config(columns))
         transform = data | "Analyse" >> tft_beam.AnalyzeDataset(function)
-        _ = transform | "Write" >> tft_beam.WriteTransformFn(storage.join(staging, "transform"))
+        _ = transform | "Write" >> WriteTransformFn(storage.join(staging, "transform"))
 
 
 def _read_shard(location: str) -> Iterator[pa.RecordBatch]:
     with FileSystems.open(location) as file:
-        yield from pa.ipc.open_stream(file)
+        shard = pa.ipc.open_file(file)
+        for index in range(shard.num_record_batches):
+            yield _batch_of(shard, location, index)
+
+
+def _batch_of(shard: Any, location: str, index: int) -> pa.RecordBatch:
+    return shard.get_batch(index).replace_schema_metadata({_ORIGIN: json.dumps([location, index])})
+
+
+class _ByReference(beam.coders.Coder):
+    """Encodes a batch as its place in a shard.
+
+    An analysis of an analysed value takes a second pass, and the local runner keeps in memory
+    whatever a later pass needs. This way that is a few bytes for each batch.
+    """
+
+    def encode(self, batch: pa.RecordBatch) -> bytes:
+        return batch.schema.metadata[_ORIGIN]
+
+    def decode(self, encoded: bytes) -> pa.RecordBatch:
+        location, index = json.loads(encoded)
+        with FileSystems.open(location) as file:
+            return _batch_of(pa.ipc.open_file(file), location, index)
 
 
 @contextlib.contextmanager

@@ -48,8 +48,8 @@ def _column(path: Path, name: str, spec: Any) -> Column:
     if isinstance(spec, tf.io.RaggedFeature) and not spec.partitions:
         return Column(spec.dtype.name, None, ragged=True)
     raise ExportError(
-        f"{path}: the feature {name!r} is sparse or ragged in several dimensions, and a raw feature "
-        "is a value or a list. List its parts, and join them in the function."
+        f"{path}: the feature {name!r} is sparse or ragged in several dimensions, and a raw "
+        "feature is a value or a list. List its parts, and join them in the function."
     )
 
 

@@ -36,7 +36,7 @@ def write_shards(
     for number, shard in numbered:
         with (
             (folder / f"{number}.arrow").open("wb") as file,
-            pa.ipc.new_stream(file, arrow_schema(columns)) as writer,
+            pa.ipc.new_file(file, arrow_schema(columns)) as writer,
         ):
             for _, batch in shard:
                 writer.write_batch(batch)

@@ -307,7 +307,8 @@ def test_the_shipped_schema_is_current():
 
 
 def test_reading_a_config_imports_nothing_heavy():
-    code = "import sys, export_pipeline.config.loading, export_pipeline.preprocess.analyse; print(*sys.modules)"
+    modules = "export_pipeline.config.loading, export_pipeline.preprocess.analyse"
+    code = f"import sys, {modules}; print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
 
     assert not {"tensorflow", "apache_beam", "numpy", "pyarrow"} & set(done.stdout.split())

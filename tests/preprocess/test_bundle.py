@@ -32,6 +32,7 @@ FILES = {
     "helper.py": "BUCKETS = 2\n",
     "model.py": """
         import keras
+        import numpy as np
         import tensorflow as tf
         import tensorflow_transform as tft
 
@@ -42,14 +43,14 @@ FILES = {
             return {
                 "z": tft.scale_to_z_score(inputs["mass"]),
                 "id": tft.compute_and_apply_vocabulary(inputs["island"], vocab_filename="islands"),
-                "era": tft.bucketize(inputs["year"], helper.BUCKETS),
+                "era": tft.bucketize(tft.scale_to_0_1(inputs["year"]), helper.BUCKETS),
                 "target": tft.compute_and_apply_vocabulary(inputs["species"]),
             }
 
         def build():
             assert tf.keras.Model is keras.Model, "tf.Transform switched Keras"
             z, ids = keras.Input((1,), name="z"), keras.Input((), dtype="int64", name="id")
-            tens = keras.layers.Embedding(3, 1, weights=tf.constant([[0.0], [10.0], [20.0]]).numpy())
+            tens = keras.layers.Embedding(3, 1, weights=np.array([[0.0], [10.0], [20.0]]))
             return keras.Model([z, ids], {"sum": z + tens(ids)})
     """,
     "c.yaml": """

@@ -47,7 +47,7 @@ def types_of(*files, **stated):
 
 def converted(file, columns):
     rows = write_shards([open_table(file)], columns, columns, file.with_name("shards"))
-    table = pa.ipc.open_stream((file.with_name("shards") / "0.arrow").read_bytes()).read_all()
+    table = pa.ipc.open_file((file.with_name("shards") / "0.arrow").read_bytes()).read_all()
     assert table.num_rows == rows
     return table.to_pydict()
 

@@ -48,8 +48,8 @@ def join(outputs: Mapping[str, Any], inputs: Mapping[str, tf.TensorSpec]) -> dic
         if (found := find_column(name, offered)) is None:
             hint = suggestion(name, [output for output in outputs if output not in inputs])
             raise ExportError(
-                f"The model wants the feature {name!r}, which the transform does not give. It gives "
-                f"{listing(sorted(outputs), 30)}. "
+                f"The model wants the feature {name!r}, which the transform does not give. "
+                f"It gives {listing(sorted(outputs), 30)}. "
                 + (hint if hint.endswith("?") else "Return it from the preprocessing function.")
             )
         output, index, part = offered[found]

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import functools
 import json
 import math
 import re
@@ -44,13 +45,18 @@ def scalar(value: Any, dtype: np.dtype[Any], notation: Notation | None) -> Any:
     if not isinstance(number, int | float | decimal.Decimal):
         raise BadValue(f"{_shown(value)} is not a number, and {dtype} is wanted")
     if dtype.kind in "iub":
-        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        low, high = _range_of(dtype)
         if not low <= number <= high or number != int(number):
             raise BadValue(f"{_shown(value)} does not fit {dtype}")
         return int(number)
     if isinstance(number, int) and number.bit_length() > 1000:
         raise BadValue(f"the number is too large for {dtype}")
     return float(number)
+
+
+@functools.cache
+def _range_of(dtype: np.dtype[Any]) -> tuple[int, int]:
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def _text(value: Any) -> bytes:
@@ -81,11 +87,15 @@ def to_array(value: Any, dtype: np.dtype[Any], notation: Notation | None) -> NDA
             return cast(given, dtype)
         given = np.asarray(value, object)
         elements = [scalar(element, dtype, notation) for element in given.flat]
-        return from_scalars(elements, dtype).reshape(given.shape)
-    return from_scalars([scalar(value, dtype, notation)], dtype).reshape(())
+        return _from_scalars(elements, dtype).reshape(given.shape)
+    one = scalar(value, dtype, notation)
+    # Most cells come this way, and checking a cast for overflow costs more than all the rest.
+    if dtype.kind in "Oiub" or (dtype.itemsize >= 4 and abs(one) < 1e38):
+        return np.array(one, dtype)
+    return _from_scalars([one], dtype).reshape(())
 
 
-def from_scalars(elements: list[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+def _from_scalars(elements: list[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """A vector of what `scalar` gave."""
     if dtype.kind in "Oiub":
         return np.array(elements, dtype)
@@ -112,9 +122,11 @@ def _spelled_list(text: str, notation: Notation) -> Any:
             return json.loads(text)
         except (ValueError, RecursionError):
             return re.split(r"[\s,;]+", text[1:-1].strip())
+    if " " not in text:
+        return text
     words = text.split(" ")
     # `101 102` is two ids unless the file writes its numbers in the continental way.
-    if len(words) > 1 and not (notation.comma == "decimals" and notation.number(text) is not None):
+    if notation.comma != "decimals" or notation.number(text) is None:
         numbers = [word.rstrip(",") for word in words if word]
         return numbers if all(notation.number(word) is not None for word in numbers) else text
     return text

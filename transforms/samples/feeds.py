@@ -238,6 +238,8 @@ def _shaped(array: NDArray[Any], spec: InputSpec) -> tuple[NDArray[Any], bool]:
     """`array` as one row of the input, or else as all of it; and whether it is the latter."""
     if spec.shape is None:
         return array, False
+    if len(spec.shape) == 1 and not array.ndim:
+        return array, False
     if spec.shape == ():
         return cells.reshaped(array, ()), True
     has_no_batch_axis = spec.shape[0] is not None or len(spec.shape) == 1
