@@ -57,14 +57,18 @@ def _settings(source: str, keys: dict[str, Any]) -> Settings:
 
 
 def _verified(source: str, flags: dict[str, Any], result: Settings, scratch: Path) -> Work:
-    folder = _saved_model(_fetched(result, scratch), scratch)
-    settings = _fetched(_settings(source, _recorded(folder) | flags), scratch)
-    work = _traced(settings, scratch)
-    if not (work.reference and work.reference.is_dir()):
-        raise ExportError(
-            f"{source} holds weights but no graph, so it cannot be run. `diff` compares weights."
-        )
-    work = replace(work, result=folder)
+    result = _fetched(result, scratch)
+    folder = _on_disk(result) or _traced(result, scratch).traced
+    assert folder
+    settings = _fetched(_settings(source, flags), scratch)
+    recorded = _recorded(folder)
+    # An earlier version of the same export has had its signatures renamed already.
+    earlier = _on_disk(settings)
+    if earlier and _recorded(earlier).get("signatures") == recorded.get("signatures"):
+        recorded.pop("signatures", None)
+    completed = _settings(source, recorded | flags)
+    settings = settings.model_copy(update={key: getattr(completed, key) for key in recorded})
+    work = replace(_traced(settings, scratch), result=folder)
     return run_in_child(f"{_VERIFY}:verify_existing", work, scratch, timeout=settings.timeout)
 
 
@@ -74,19 +78,12 @@ def _fetched(settings: Settings, scratch: Path) -> Settings:
     )
 
 
-def _saved_model(settings: Settings, scratch: Path) -> Path:
-    assert settings.source
-    if not isinstance(settings.source, FunctionName):
-        found = detect(settings.source)
-        if found.kind in ("savedmodel", "transform"):
-            return found.saved_model
-        if found.kind == "checkpoint":
-            raise ExportError(
-                f"{found.path} is a checkpoint, not a model. `diff` compares weights."
-            )
-    traced = _traced(settings, scratch).traced
-    assert traced
-    return traced
+def _on_disk(settings: Settings) -> Path | None:
+    """The source's SavedModel, if it is one already."""
+    if not settings.source or isinstance(settings.source, FunctionName):
+        return None
+    found = detect(settings.source)
+    return found.saved_model if found.kind in ("savedmodel", "transform") else None
 
 
 def _traced(settings: Settings, scratch: Path) -> Work:

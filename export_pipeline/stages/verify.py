@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from export_pipeline.config.settings import Settings
+from export_pipeline.stages import formats
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate import warmup
@@ -54,8 +55,6 @@ def verify_existing(work: Work, folder: Path) -> Work:
 
 
 def _verify_other_format(work: Work, folder: Path) -> Work:
-    from export_pipeline.stages import formats  # It imports Keras, which most exports never need.
-
     mode = work.settings.verify
     if mode == "none":
         report = Report(mode)

@@ -1,5 +1,10 @@
+import json
+from argparse import Namespace
+
 import numpy as np
 
+import export_pipeline
+from export_pipeline.cli import verify
 from tests.cli import command
 from tests.gate.models import classifier_weights, save_classifier, save_samples, save_scaled
 
@@ -43,3 +48,13 @@ def test_a_missing_model_is_bad_usage(tmp_path):
         "absent does not exist"
         in command("verify", "source", "absent", cwd=tmp_path, expect=2).stderr
     )
+
+
+def test_a_versions_manifest_supplies_its_renamed_signatures(tmp_path, capsys):
+    source, versions = save_scaled(tmp_path / "source", 2.0), tmp_path / "versions"
+    export_pipeline.export(str(source), str(versions), signatures={"predict": "serving_default"})
+    for original in (source, versions):
+        # In this process, so that TensorFlow is imported once for all three.
+        assert verify.run(Namespace(source=str(original), result=str(versions), json=True)) == 0
+        outputs = json.loads(capsys.readouterr().out)["gate"]["outputs"]
+        assert {output["signature"] for output in outputs} == {"predict"}

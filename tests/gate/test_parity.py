@@ -101,6 +101,15 @@ def test_it_never_passes_on_nothing():
     with pytest.raises(ValueError, match="no samples"):
         assert_parity(abs, abs, [])
     with pytest.raises(AssertionError, match="nothing was compared"):
-        assert_parity(lambda x: None, lambda x: None, VALUES)
+        assert_parity(lambda x: x * np.nan, lambda x: x * np.nan, VALUES)
     with pytest.raises(TypeError, match="not callable"):
         assert_parity(tf.Module(), abs, VALUES)
+
+
+def test_python_numbers_ragged_outputs_and_variables():
+    def outputs(last):
+        return lambda x: (1.5, tf.ragged.constant([[1], [2, last]]), tf.Variable(x), None)
+
+    assert_parity(outputs(3), outputs(3), VALUES)
+    with pytest.raises(AssertionError, match=r"'output_1\.values'"):
+        assert_parity(outputs(3), outputs(4), VALUES)

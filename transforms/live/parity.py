@@ -16,8 +16,10 @@ from export_pipeline.transforms.gate.compare import Limits, compare
 from export_pipeline.transforms.gate.limits import Limit
 from export_pipeline.transforms.gate.loaders import dense_arrays
 from export_pipeline.transforms.gate.signatures import Arrays
+from export_pipeline.transforms.live.compare import is_keras
 from export_pipeline.transforms.samples.feeds import read_batches
 from export_pipeline.transforms.samples.specs import InputSpec
+from export_pipeline.transforms.tracing.naming import output_names
 
 _BARE = "output_0"
 
@@ -151,7 +153,7 @@ def _specs_of(function: Any) -> dict[str, InputSpec]:
     """The inputs of a signature, a `tf.function` or a Keras model; empty if they are unknown."""
     if isinstance(function, _Signature):
         named = function.specs
-    elif _is_keras(function):
+    elif is_keras(function):
         named = {one.name: one for one in getattr(function, "inputs", None) or ()}
     else:
         traced = function if hasattr(function, "input_signature") else function.__call__
@@ -168,21 +170,17 @@ def _specs_of(function: Any) -> dict[str, InputSpec]:
     }
 
 
-def _is_keras(function: Any) -> bool:
-    return hasattr(function, "get_config") and hasattr(function, "call")
-
-
 def _answer(function: Callable[..., Any], batch: Any) -> Arrays:
     batch = _fresh(batch)
     if isinstance(batch, tuple):
-        outputs = function(list(batch)) if _is_keras(function) else function(*batch)
+        outputs = function(list(batch)) if is_keras(function) else function(*batch)
     elif not isinstance(batch, Mapping):
         outputs = function(batch)
-    elif _is_keras(function):
+    elif is_keras(function):
         outputs = function(next(iter(batch.values())) if len(batch) == 1 else batch)
     else:
         outputs = function(**batch) if _takes(function, batch) else function(batch)
-    return dense_arrays(dict(_named(outputs, "")))
+    return _named(outputs)
 
 
 def _fresh(batch: Any) -> Any:
@@ -206,16 +204,15 @@ def _takes(function: Callable[..., Any], named: Mapping[str, Any]) -> bool:
     return True
 
 
-def _named(outputs: Any, name: str) -> Iterator[tuple[str, Any]]:
+def _named(outputs: Any) -> Arrays:
     """Outputs under the names that an export gives them."""
-    if isinstance(outputs, Mapping):
-        for key, value in outputs.items():
-            yield from _named(value, f"{name}.{key}" if name else str(key))
-    elif isinstance(outputs, tuple | list):
-        for position, value in enumerate(outputs):
-            yield from _named(value, f"{name}.{position}" if name else f"output_{position}")
-    else:
-        yield name or _BARE, outputs
+    as_they_are = tf.SparseTensor | tf.RaggedTensor | None
+    outputs = tf.nest.map_structure(
+        lambda value: value if isinstance(value, as_they_are) else tf.convert_to_tensor(value),
+        outputs,
+    )
+    values = [v for v in tf.nest.flatten(outputs, expand_composites=True) if v is not None]
+    return dense_arrays(dict(zip(output_names(outputs, "A model"), values, strict=True)))
 
 
 def _aligned(before: Arrays, after: Arrays) -> tuple[Arrays, Arrays]:
