@@ -153,7 +153,7 @@ def _specs_of(function: Any) -> dict[str, InputSpec]:
     """The inputs of a signature, a `tf.function` or a Keras model; empty if they are unknown."""
     if isinstance(function, _Signature):
         named = function.specs
-    elif is_keras(function):
+    elif is_keras(function, "Layer"):
         named = {one.name: one for one in getattr(function, "inputs", None) or ()}
     else:
         traced = function if hasattr(function, "input_signature") else function.__call__
@@ -173,10 +173,10 @@ def _specs_of(function: Any) -> dict[str, InputSpec]:
 def _answer(function: Callable[..., Any], batch: Any) -> Arrays:
     batch = _fresh(batch)
     if isinstance(batch, tuple):
-        outputs = function(list(batch)) if is_keras(function) else function(*batch)
+        outputs = function(list(batch)) if is_keras(function, "Layer") else function(*batch)
     elif not isinstance(batch, Mapping):
         outputs = function(batch)
-    elif is_keras(function):
+    elif is_keras(function, "Layer"):
         outputs = function(next(iter(batch.values())) if len(batch) == 1 else batch)
     else:
         outputs = function(**batch) if _takes(function, batch) else function(batch)
