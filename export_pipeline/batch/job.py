@@ -21,7 +21,9 @@ from export_pipeline.transforms.samples.formats import open_table
 from export_pipeline.transforms.samples.table import Table
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.sources.detect import detect
+from export_pipeline.transforms.sources.keras_file import load_keras
 from export_pipeline.transforms.text import suggestion
+from export_pipeline.transforms.tracing.save import save_traced
 
 _REJECTED_ROWS_LISTED = 100
 
@@ -53,10 +55,12 @@ def run(request: Request, scratch: Path, staging: str) -> Outcome:
 
 def _saved_model(location: str, scratch: Path) -> SavedModel:
     source = detect(storage.fetch(location, scratch, newest_only=True))
-    if source.kind not in ("savedmodel", "transform"):
+    if source.kind == "keras":
+        return save_traced(load_keras(source.path, False), scratch / "traced").model
+    if source.kind == "checkpoint":
         raise UsageError(
-            f"{location} is not a SavedModel. Publish it with `export-pipeline export`, and give "
-            "`predict` the model's folder."
+            f"{location} is a checkpoint, which has no signature to run. Publish it with "
+            "`export-pipeline export`, and give `predict` the model's folder."
         )
     return SavedModel(source.saved_model)
 

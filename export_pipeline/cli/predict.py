@@ -8,7 +8,7 @@ HELP = "Run a model over a file of rows, and write a line of JSON for each, in o
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a SavedModel, or a folder of versions")
+    parser.add_argument("model", metavar="MODEL", help="a SavedModel, its versions, a Keras file")
     parser.add_argument("input", metavar="INPUT", help="any format of samples, or lines of text")
     parser.add_argument("output", metavar="OUTPUT.jsonl", help="a file, gs:// or s3://")
     parser.add_argument("--signature", metavar="NAME", help="default: serving_default")

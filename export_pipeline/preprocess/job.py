@@ -107,7 +107,8 @@ def _run(
         except ExportError:
             raise
         except Exception as error:  # Runners wrap what went wrong in types of their own.
-            raise ExportError(f"The analysis failed: {root_cause(error)}") from error
+            where = f" on {runner.name}" if elsewhere else ""
+            raise ExportError(f"The analysis failed{where}: {root_cause(error)}") from error
         result = storage.join(staging, "transform")
         if elsewhere and not storage.is_remote(staging):
             storage.upload(Path(result), result := str(scratch / "transform"))

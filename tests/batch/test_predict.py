@@ -84,6 +84,13 @@ def test_a_model_with_state_sees_the_rows_in_order(saved, tmp_path, monkeypatch)
     assert [answer["total"] for answer in answers] == np.cumsum(range(20)).tolist()
 
 
+def test_a_keras_file_answers_columns_of_numbers(tmp_path):
+    keras.Sequential([keras.Input((2,)), keras.layers.Rescaling(3.0)]).save(tmp_path / "m.keras")
+    answers = in_process(tmp_path / "m.keras", tmp_path, "a.csv", "a;b\n0,5;2\n")
+
+    assert answers == [{"output_0": [1.5, 6]}]
+
+
 def test_what_cannot_be_answered_at_all_is_an_error(saved, tmp_path):
     with pytest.raises(ExportError, match="no column for the input 'x'"):
         in_process(saved, tmp_path, "a.csv", "y,z\n1,2\n")
