@@ -81,12 +81,11 @@ def _rows(tensor: Json) -> list[Row]:
         "dtype": dtype if dtype == stored else f"{dtype} as {stored}",
         "size": terminal.size(tensor["bytes"]),
     }
-    regions = (
-        {"name": literal(f"  {name}", "cyan"), "shape": counted(part["count"], "value")}
-        | _figures(part)
-        for name, part in tensor.get("regions", {}).items()
-    )
-    return [whole | _figures(tensor), *regions]
+    rows: list[Row] = [whole | _figures(tensor)]
+    for name, part in tensor.get("regions", {}).items():
+        count = counted(part["count"], "value")
+        rows.append({"name": literal(f"  {name}", "cyan"), "shape": count, **_figures(part)})
+    return rows
 
 
 def _figures(figures: Json) -> dict[str, Text]:

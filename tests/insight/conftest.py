@@ -1,5 +1,7 @@
 import pytest
 
+from tests.servers import minio, s3  # noqa: F401
+
 
 @pytest.fixture(scope="session")
 def scorer(tmp_path_factory):

@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
 
+from export_pipeline import storage
 from export_pipeline.catalog.difference import diff_models
 from export_pipeline.catalog.interfaces import signature_changes
 from export_pipeline.transforms.errors import ExportError
@@ -103,6 +106,12 @@ def test_a_port_differs_by_its_rounding(scorer, tmp_path):
     diff = diff_models(scorer, str(tmp_path / "half"))
     assert (differing(diff), diff["changed"]) == (["weights"], ["layers/0/kernel"])
     assert diff["weights"][0]["max_change"] == np.abs(KERNEL - KERNEL.astype(np.float16)).max()
+
+
+def test_a_version_in_a_bucket(scorer, s3):
+    storage.upload(Path(scorer), storage.join(s3, "scorer/1"))
+    diff = diff_models(scorer, storage.join(s3, "scorer"))
+    assert (diff["same"], diff["compared"], diff["b"]) == (True, 3, storage.join(s3, "scorer"))
 
 
 def test_checkpoints(tmp_path):

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from export_pipeline.catalog.difference import diff_models
 from export_pipeline.config.settings import Settings
+from export_pipeline.pipeline.results import Result
 from export_pipeline.report import figures
 from export_pipeline.report.charts import DotPlot, Mark
 from export_pipeline.report.page import write_diff_report, write_run_report
@@ -83,8 +84,9 @@ def test_the_page_of_a_real_run(tmp_path):
     small = done.exports["small"]
     page = ask(tmp_path / "out/r.html", LOOK)
     assert page["open"] == ["strict", "small"]
-    for heading in ("Latency", "Outputs", "Error by tensor", "Weights", "Plan", "Tracked"):
+    for heading in ("Outputs", "Error by tensor", "Weights", "Plan", "Tracked"):
         assert page["text"].count(heading) >= 2, heading
+    assert f"{small['gate']['latency']['result_ms']:.3g} ms" in page["text"]
     assert "The gate refused the result" in page["text"]
     assert f"{small['gate']['max_error']:.3g} of 0.1" in page["text"]
     assert all(tensor["reason"] in page["text"] for tensor in small["plan"]["tensors"])
@@ -123,14 +125,15 @@ def test_names_stay_text_even_on_a_phone(tmp_path):
 
 
 def test_500_exports_put_the_failure_first_and_stay_light(tmp_path):
-    results = [result(f"shop-{number}", 30) for number in range(499)]
+    results = [result(f"shop-{number}", 30) for number in range(496)]
+    results += [Result(status, status).to_json() for status in ("unchanged", "held", "planned")]
     results.append({"name": "last", "status": "failed", "error": "It broke."})
     write_run_report(results, tmp_path / "r.html")
     page = ask(tmp_path / "r.html", LOOK)
     assert page["open"] == ["last"]
-    assert "1 failed, 499 published" in page["text"]
+    assert "1 failed, 1 held, 496 published, 1 planned, 1 unchanged" in page["text"]
     assert (page["overflow"], page["broken_links"]) == (0, 0)
-    assert (tmp_path / "r.html").stat().st_size < 6e6
+    assert (tmp_path / "r.html").stat().st_size < 8e6
 
 
 def test_2000_tensors_and_100_classes_fit_a_few_screens(tmp_path):
