@@ -5,7 +5,7 @@ The two spell a tensor differently (`node:1` and `node:output:1`); here both are
 
 import collections
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +47,7 @@ class Body:
         self._list = proto.node_def if self.function else proto.node
         self.nodes: dict[str, NodeDef] = {node.name: node for node in self._list}
         self._find_op = find_op
+        self._positions = {name: position for position, name in enumerate(self.arguments)}
         self._unregistered_outputs: dict[str, list[str]] = collections.defaultdict(list)
 
     def __repr__(self) -> str:
@@ -66,18 +67,33 @@ class Body:
     def inputs(self, node: NodeDef) -> list[Ref]:
         return [self._parse(name) for name in node.input if not name.startswith("^")]
 
+    def input(self, node: NodeDef, position: int) -> Ref:
+        return self._parse(node.input[position])
+
     def controls(self, node: NodeDef) -> list[str]:
         return [name[1:] for name in node.input if name.startswith("^")]
 
     def readers(self, ref: Ref) -> list[tuple[NodeDef, int]]:
         """Each node that takes this tensor, with the position at which it does."""
         return [
-            (self.nodes[name], position)
-            for name in self._readers.get(ref.node, ())
-            if name in self.nodes
-            for position, source in enumerate(self.inputs(self.nodes[name]))
-            if source == ref
+            (node, position)
+            for name, position in self._readers.get(ref, ())
+            if (node := self.nodes.get(name))
+            and position < len(node.input)
+            and node.input[position][0] != "^"
+            and self.input(node, position) == ref
         ]
+
+    def argument_at(self, position: int) -> Ref:
+        assert self.function
+        return Ref(self.function.signature.input_arg[position].name)
+
+    def position_of(self, argument: str) -> int:
+        return self._positions[argument]
+
+    def argument(self, name: str) -> OpDef.ArgDef:
+        assert self.function
+        return self.function.signature.input_arg[self._positions[name]]
 
     def ancestors(self, names: Iterable[str], controls: bool = True) -> set[str]:
         """These nodes, and all nodes and arguments that they need."""
@@ -89,20 +105,19 @@ class Body:
                 pending += [_node_of(s) for s in sources if controls or not s.startswith("^")]
         return seen
 
-    def input_slots(self, node: NodeDef) -> list[ops.Slot]:
+    def input_slots(self, node: NodeDef) -> Sequence[ops.Slot]:
         """Empty for an op that is not registered."""
         definition = self._find_op(node.op)
-        return ops.slots(node, definition.input_arg) if definition else []
+        return ops.Slots(node, definition.input_arg if definition else ())
 
-    def output_slots(self, node: NodeDef) -> list[ops.Slot]:
-        definition = self._find_op(node.op)
-        return ops.slots(node, definition.output_arg) if definition else []
+    def output_slots(self, node: NodeDef) -> Sequence[ops.Slot]:
+        return self._outputs(node)
 
     def dtype(self, ref: Ref) -> tf.DType | None:
         """None for the output of an op that is not registered."""
-        if self.function and ref.node not in self.nodes:
-            argument = self.function.signature.input_arg[self.arguments.index(ref.node)]
-            return tf.as_dtype(argument.type).base_dtype if argument.type else None
+        if ref.node in self._positions:
+            enum = self.argument(ref.node).type
+            return tf.as_dtype(enum).base_dtype if enum else None
         outputs = self.output_slots(self.nodes[ref.node])
         return outputs[ref.output].dtype if outputs else None
 
@@ -114,7 +129,7 @@ class Body:
         return tf.make_ndarray(node.attr["value"].tensor) if node and node.op == "Const" else None
 
     def fresh_name(self, name: str) -> str:
-        taken = self.arguments
+        taken = self._positions
         candidates = (f"{name}_{n}" if n else name for n in range(len(self.nodes) + len(taken) + 1))
         return next(c for c in candidates if c not in self.nodes and c not in taken)
 
@@ -144,6 +159,7 @@ class Body:
         assert self.function
         name = self.fresh_name(name)
         self.function.signature.input_arg.add(name=name, type=dtype.as_datatype_enum)
+        self._positions[name] = len(self._positions)
         if "_input_shapes" in self.function.attr:
             self.function.attr["_input_shapes"].list.shape.add(unknown_rank=True)
         return Ref(name)
@@ -164,12 +180,12 @@ class Body:
         """Replaces the node's inputs, and its control inputs too if `after` is given."""
         inputs, after = list(inputs), self.controls(node) if after is None else after
         node.input[:] = [*map(self._spell, inputs), *(f"^{name}" for name in after)]
-        for ref in inputs:
-            self._readers[ref.node][node.name] = None
+        for position, ref in enumerate(inputs):
+            self._note_reader(ref, node, position)
 
     def set_input(self, node: NodeDef, position: int, ref: Ref) -> None:
         node.input[position] = self._spell(ref)
-        self._readers[ref.node][node.name] = None
+        self._note_reader(ref, node, position)
 
     def set_return(self, position: int, ref: Ref) -> None:
         assert self.function
@@ -221,13 +237,18 @@ class Body:
                 self.function.signature.control_output.remove(output)
 
     @functools.cached_property
-    def _readers(self) -> dict[str, dict[str, None]]:
-        """For each node, those that read it or once did, in a stable order."""
-        index: dict[str, dict[str, None]] = collections.defaultdict(dict)
+    def _readers(self) -> dict[Ref, dict[tuple[str, int], None]]:
+        """For each tensor, the inputs that read it or once did, in a stable order."""
+        index: dict[Ref, dict[tuple[str, int], None]] = collections.defaultdict(dict)
         for node in self.nodes.values():
-            for name in node.input:
-                index[_node_of(name)][node.name] = None
+            for position, name in enumerate(node.input):
+                if name[0] != "^" and (_node_of(name) in self.nodes or name in self._positions):
+                    index[self._parse(name)][node.name, position] = None
         return index
+
+    def _note_reader(self, ref: Ref, node: NodeDef, position: int) -> None:
+        if "_readers" in vars(self):
+            self._readers[ref][node.name, position] = None
 
     def _between(self, first: Ref, last: Ref) -> Iterator[str]:
         pending, seen = [last.node], {first.node}
@@ -243,22 +264,26 @@ class Body:
         node, _, output = name.partition(":")
         if not output:
             return Ref(node)
-        outputs = self._output_names(node)
-        if output not in outputs:
-            outputs.append(output)
-        return Ref(node, outputs.index(output))
+        if slots := self._outputs(self.nodes[node]):
+            argument, _, position = output.partition(":")
+            return Ref(node, slots.start_of(argument) + int(position or 0))
+        # An unregistered op's outputs are numbered in the order in which they are met.
+        met = self._unregistered_outputs[node]
+        met += [] if output in met else [output]
+        return Ref(node, met.index(output))
 
     def _spell(self, ref: Ref) -> str:
         if not self.function:
             return str(ref) if ref.output else ref.node
         if ref.node not in self.nodes:
             return ref.node
-        return f"{ref.node}:{self._output_names(ref.node)[ref.output]}"
+        if slots := self._outputs(self.nodes[ref.node]):
+            return f"{ref.node}:{slots[ref.output].argument}:{slots[ref.output].position}"
+        return f"{ref.node}:{self._unregistered_outputs[ref.node][ref.output]}"
 
-    def _output_names(self, name: str) -> list[str]:
-        """An unregistered op's outputs are numbered in the order in which they are met."""
-        slots = self.output_slots(self.nodes[name])
-        return [f"{s.argument}:{s.position}" for s in slots] or self._unregistered_outputs[name]
+    def _outputs(self, node: NodeDef) -> ops.Slots:
+        definition = self._find_op(node.op)
+        return ops.Slots(node, definition.output_arg if definition else ())
 
 
 def _node_of(name: str) -> str:

@@ -82,7 +82,7 @@ class Flows:
         """One step backwards: the tensors that this one is passed on from, if any."""
         body, ref = place
         if ref.node not in body.nodes:
-            position = body.arguments.index(ref.node)
+            position = body.position_of(ref.node)
             return [s for call in self._callers[body.name] for s in self._feeding(call, position)]
         node = body.nodes[ref.node]
         if calls := self._program.calls(body, node):
@@ -96,7 +96,7 @@ class Flows:
         ]
 
     def _feeding(self, call: Call, position: int) -> list[Place]:
-        found = [Place(call.caller, call.caller.inputs(call.node)[call.first_input + position])]
+        found = [Place(call.caller, call.caller.input(call.node, call.first_input + position))]
         if call.node.op in LOOPS:
             step = self._program.calls(call.caller, call.node)[1].callee
             found.append(Place(step, step.returns[position]))
@@ -121,7 +121,7 @@ class Flows:
     def _through(self, body: Body, node: NodeDef, position: int) -> Iterator[Place]:
         for call in self._program.calls(body, node):
             if position >= call.first_input:
-                yield Place(call.callee, Ref(call.callee.arguments[position - call.first_input]))
+                yield Place(call.callee, call.callee.argument_at(position - call.first_input))
         outputs = [position] if node.op in LOOPS else _relayed_to(node, position)
         yield from (Place(body, Ref(node.name, output)) for output in outputs)
 
@@ -136,7 +136,7 @@ def may_write(program: Program, use: Use) -> bool:
         argument.name for argument in definition.input_arg if argument.is_ref
     ):
         return True
-    dtype = body.dtype(body.inputs(node)[position])
+    dtype = body.dtype(body.input(node, position))
     return dtype is not None and dtype.name == "resource"
 
 

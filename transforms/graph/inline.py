@@ -16,11 +16,13 @@ def inline(call: Call) -> None:
         renamed[inner.name] = caller.add(inner.op, f"{node.name}/{inner.name}", **attrs).node
     arguments = dict(zip(callee.arguments, caller.inputs(node), strict=True))
 
+    waits = caller.controls(node)
+
     def outer(ref: Ref) -> Ref:
         return arguments.get(ref.node) or Ref(renamed[ref.node], ref.output)
 
     for inner in callee.nodes.values():
-        after = [outer(Ref(name)).node for name in callee.controls(inner)] + caller.controls(node)
+        after = [outer(Ref(name)).node for name in callee.controls(inner)] + waits
         caller.set_inputs(
             caller.nodes[renamed[inner.name]], map(outer, callee.inputs(inner)), after
         )

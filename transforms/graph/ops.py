@@ -1,6 +1,7 @@
 """What op definitions say about a node: its attributes, and the type of each input and output."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,21 +36,40 @@ def attr(node: NodeDef, name: str) -> AttrValue:
     return next(iter(defaults), AttrValue())
 
 
-def slots(node: NodeDef, arguments: Iterable[OpDef.ArgDef]) -> list[Slot]:
-    """Flattens an op's input or output arguments, as this node instantiates them."""
-    found = []
-    for argument in arguments:
-        name = argument.type_list_attr or argument.type_attr
-        if argument.type_list_attr:
-            types = list(attr(node, name).list.type)
+class Slots(Sequence[Slot]):
+    """An op's input or output arguments, flattened as this node instantiates them.
+
+    Each is made on demand: a restore or a call can have thousands, and is asked about each.
+    """
+
+    def __init__(self, node: NodeDef, arguments: Iterable[OpDef.ArgDef] = ()) -> None:
+        self._node = node
+        self._runs = [(argument, _count(node, argument)) for argument in arguments]
+
+    def __len__(self) -> int:
+        return sum(count for _, count in self._runs)
+
+    def __getitem__(self, position: Any) -> Any:
+        if isinstance(position, slice):
+            return [self[each] for each in range(len(self))[position]]
+        for argument, count in self._runs:
+            if position < count:
+                return self._slot(argument, position)
+            position -= count
+        raise IndexError(f"{self._node.name} has too few inputs or outputs")
+
+    def start_of(self, name: str) -> int:
+        """The flat position of an argument's first tensor."""
+        before = itertools.takewhile(lambda run: run[0].name != name, self._runs)
+        return sum(count for _, count in before)
+
+    def _slot(self, argument: OpDef.ArgDef, position: int) -> Slot:
+        if name := argument.type_list_attr:
+            enum = attr(self._node, name).list.type[position]
         else:
-            count = attr(node, argument.number_attr).i if argument.number_attr else 1
-            types = [attr(node, name).type if name else argument.type] * count
-        found += [
-            Slot(argument.name, position, name, bool(argument.type_list_attr), _dtype(enum))
-            for position, enum in enumerate(types)
-        ]
-    return found
+            name = argument.type_attr
+            enum = attr(self._node, name).type if name else argument.type
+        return Slot(argument.name, position, name, bool(argument.type_list_attr), _dtype(enum))
 
 
 def set_type(node: NodeDef, slot: Slot, dtype: tf.DType) -> None:
@@ -97,6 +117,12 @@ def shape_of(proto: Any) -> tuple[int, ...] | None:
     """A TensorShapeProto as a tuple, or None unless it is fully known."""
     sizes = tuple(dim.size for dim in proto.dim)
     return None if proto.unknown_rank or min(sizes, default=0) < 0 else sizes
+
+
+def _count(node: NodeDef, argument: OpDef.ArgDef) -> int:
+    if argument.type_list_attr:
+        return len(attr(node, argument.type_list_attr).list.type)
+    return attr(node, argument.number_attr).i if argument.number_attr else 1
 
 
 def _dtype(enum: int) -> tf.DType:

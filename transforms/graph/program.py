@@ -1,6 +1,7 @@
 """A MetaGraph's top graph and function library, and the calls that join them."""
 
 import collections
+import itertools
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -104,7 +105,7 @@ class Program:
 
     def add_function(self, name: str) -> Body:
         """An empty function. Its name ends in a number, as fingerprinting requires."""
-        names = (f"{name}_{n}" for n in range(len(self.functions) + 1))
+        names = (f"{name}_{n}" for n in itertools.count(len(self.functions)))
         function: FunctionDef = self.meta_graph.graph_def.library.function.add()
         function.signature.name = next(n for n in names if n not in self.functions)
         self.functions[function.signature.name] = body = Body(function, self.op_def)

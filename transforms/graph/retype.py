@@ -22,7 +22,7 @@ def retype(flow: Flow, dtype: tf.DType, shape: Sequence[int] | None = None) -> N
     proto = None if shape is None else tf.TensorShape(shape).as_proto()
     values = {place for place in flow.places if place.body.dtype(place.ref) != tf.resource}
     for body, node, position in flow.relays:
-        if (body, body.inputs(node)[position]) in values:
+        if (body, body.input(node, position)) in values:
             set_input_type(body, node, position, dtype)
     for body, position in flow.returns:
         assert body.function
@@ -41,7 +41,7 @@ def retype(flow: Flow, dtype: tf.DType, shape: Sequence[int] | None = None) -> N
             if proto is not None and node.op in (*VARIABLES, "EnsureShape"):
                 node.attr["shape"].shape.CopyFrom(proto)
         elif body.function:
-            argument = body.function.signature.input_arg[body.arguments.index(ref.node)]
+            argument = body.argument(ref.node)
             _describe(argument.handle_data, dtype, proto)
 
 
@@ -50,7 +50,7 @@ def set_type(body: Body, ref: Ref, dtype: tf.DType) -> None:
         ops.set_type(node, body.output_slots(node)[ref.output], dtype)
         node.ClearField("experimental_type")
     elif body.function:
-        argument = body.function.signature.input_arg[body.arguments.index(ref.node)]
+        argument = body.argument(ref.node)
         argument.type = dtype.as_datatype_enum
 
 
@@ -64,7 +64,7 @@ def set_shape(body: Body, ref: Ref, shape: TensorShapeProto) -> None:
     if node := body.nodes.get(ref.node):
         records = [(node.attr.get(key), ref.output) for key in ("_output_shapes", "output_shapes")]
     elif body.function:
-        position = body.arguments.index(ref.node)
+        position = body.position_of(ref.node)
         records = [(body.function.attr.get("_input_shapes"), position)]
         if position in body.function.arg_attr:
             records.append((body.function.arg_attr[position].attr.get("_output_shapes"), 0))

@@ -115,6 +115,7 @@ class Search:
             starts = sorted({0, len(asked) - len(groups[-1])})
             verdicts = [self._judge(asked[start:], good[start:]) for start in starts]
         passed = bool(verdicts) and all(verdict.passed for verdict in verdicts)
+        passed = passed and all(map(self._is_close_alone, asked, good))
         self._trials.append(
             {
                 "bytes": sum(tensor.bytes for tensor in plan.tensors),
@@ -124,6 +125,11 @@ class Search:
             }
         )
         return passed
+
+    def _is_close_alone(self, asked: tuple[Call, Arrays], answer: Arrays) -> bool:
+        """The search ends at the very limit, where loud requests could hide a quiet one's error."""
+        figures = self._judge([asked], [answer]).figures
+        return all(f.error <= f.error_limit for f in figures if f.error and f.error_limit)
 
     def _judge(self, asked: _Asked, answers: Sequence[Arrays]) -> Verdict:
         return compare([call for call, _ in asked], [a for _, a in asked], answers, self._limits)

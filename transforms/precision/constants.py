@@ -91,12 +91,12 @@ def _make_variable(draft: Draft, node: NodeDef, flow: Flow) -> None:
     for relay in flow.relays:
         relay.node.op = _STATEFUL.get(relay.node.op, relay.node.op)
     for body, ref in flow.places:
-        if body.function and ref.node in body.arguments:
+        if body.function and ref.node not in body.nodes:
             body.function.signature.is_stateful = True
-            argument = body.function.signature.input_arg[body.arguments.index(ref.node)]
+            argument = body.argument(ref.node)
             argument.handle_data.add(dtype=tf.float32.as_datatype_enum, shape=shape.as_proto())
     for body, reader, position in flow.uses:
-        handle = body.inputs(reader)[position]
+        handle = body.input(reader, position)
         read = body.add("ReadVariableOp", f"{handle.node}/read", [handle], dtype=tf.float32)
         body.nodes[read.node].attr["_output_shapes"].list.shape.append(shape.as_proto())
         body.set_input(reader, position, read)

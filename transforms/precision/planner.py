@@ -143,9 +143,7 @@ class Planner:
 
     @functools.cached_property
     def _variable_names(self) -> dict[str, str]:
-        objects = self.draft.objects
-        variables = objects.variables().items() if objects else ()
-        return {key: objects.nodes[i].variable.name for key, i in variables if objects}
+        return {key: saved.name for key, saved in self.draft.saved_variables().items()}
 
     def _nodes(self, key: str) -> list[str]:
         return [variable.node for variable in self.draft.weights[key].variables]

@@ -2,6 +2,7 @@
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedVariable
 
 from export_pipeline.transforms.checkpoint.encoding import Int8
 from export_pipeline.transforms.graph import ops
@@ -18,7 +19,7 @@ _UNPACK = "unpack_rows"
 
 def narrow_variables(draft: Draft, plan: Plan) -> set[Body]:
     """Gives variables the types that the plan wants. Returns the bodies that now need casts."""
-    flows, touched = draft.flows(), set()
+    flows, saved, touched = draft.flows(), draft.saved_variables(), set()
     for tensor in plan.tensors:
         if (dtype := tf.as_dtype(tensor.memory)) == draft.dtype_in_memory(tensor.key):
             continue
@@ -28,7 +29,7 @@ def narrow_variables(draft: Draft, plan: Plan) -> set[Body]:
                 wide_shape = _shape_of(variable, tensor.shape)
                 shape = wide_shape[0], tensor.stored()[tensor.key][1][1]
                 _pack(flow, tensor.encoding, wide_shape)
-            _set_variable(draft, tensor.key, flow, dtype, shape)
+            _set_variable(saved.get(tensor.key), flow, dtype, shape)
             touched |= {use.body for use in flow.uses}
     return touched
 
@@ -39,9 +40,8 @@ def unpack_variables(draft: Draft) -> None:
         if isinstance(weight.encoding, Int8) and weight.encoding.packed:
             for variable in weight.variables:
                 flow = draft.flows().of_variable(variable.node)
-                _set_variable(
-                    draft, key, flow, tf.float32, _shape_of(variable, weight.tensor.shape)
-                )
+                shape = _shape_of(variable, weight.tensor.shape)
+                _set_variable(draft.saved_variables().get(key), flow, tf.float32, shape)
                 for body, node, _ in (use for use in flow.uses if use.node.op in GATHERS):
                     scope = f"{node.name}/{_UNPACK}"
                     body.redirect(Ref(scope), Ref(node.name))
@@ -53,7 +53,7 @@ def _shape_of(variable: Variable, whole: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _set_variable(
-    draft: Draft, key: str, flow: Flow, dtype: tf.DType, shape: tuple[int, ...] | None
+    saved: SavedVariable | None, flow: Flow, dtype: tf.DType, shape: tuple[int, ...] | None
 ) -> None:
     retype(flow, dtype, shape)
     for body, node, position in flow.uses:
@@ -63,8 +63,7 @@ def _set_variable(
             set_input_type(body, node, position, dtype)
         elif node.op == "IsVariableInitialized":
             node.attr["dtype"].type = dtype.as_datatype_enum
-    if draft.objects:
-        saved = draft.objects.nodes[draft.objects.variables()[key]].variable
+    if saved:
         saved.dtype = dtype.as_datatype_enum
         saved.trainable = saved.trainable and dtype.is_floating
         if shape:

@@ -36,14 +36,18 @@ def add_wideners(draft: Draft, objects: Objects, plan: Plan) -> None:
     if not tensors:
         return
     create = _create_function(draft, objects)
-    saves: dict[str, int] = {}
+    shared: dict[str, tuple[int, str]] = {}
     for number, tensor in enumerate(tensors):
         keys = {key.partition(ATTRIBUTES)[2]: key for key in tensor.stored()}
         specs = {name: tf.TensorSpec(None, tensor.stored()[key][0]) for name, key in keys.items()}
-        if tensor.storage not in saves:
-            saves[tensor.storage] = _save_function(draft, objects, specs)
-        restore = _restore_function(draft, objects, tensor, specs, variables[tensor.key])
-        functions = {"save_function": saves[tensor.storage], "restore_function": restore}
+        if tensor.storage not in shared:
+            shared[tensor.storage] = (
+                _save_function(draft, objects, specs),
+                _skip_function(draft, specs),
+            )
+        save, skip = shared[tensor.storage]
+        restore = _restore_function(draft, objects, tensor, specs, variables[tensor.key], skip)
+        functions = {"save_function": save, "restore_function": restore}
         widener = objects.add(
             0,
             f"{WIDENER}_{number}",
@@ -82,15 +86,16 @@ def _restore_function(
     tensor: TensorPlan,
     specs: Mapping[str, tf.TensorSpec],
     variable: int,
+    skip: str,
 ) -> int:
     assert tensor.encoding
-    types = [*(spec.dtype for spec in specs.values()), tf.resource]
-    widen, (*stored, handle) = _function(draft, "__inference_widen", types)
+    types = _types(specs)
+    widen, (*stored, handle) = _function(draft, "__inference_widen", specs)
     value = decode(Nodes(widen, "widen"), tensor.encoding, stored)
     assign = widen.add("AssignVariableOp", "assign", [handle, value], dtype=tf.float32)
     _returns(widen, [widen.add_constant("done", np.array(True))], assign)
 
-    body, inputs = _function(draft, "__inference_widener_restore", types)
+    body, inputs = _function(draft, "__inference_widener_restore", specs)
     size = body.add("Size", "size", inputs[:1], T=types[0], out_type=tf.int64)
     branch = body.add(
         "If",
@@ -100,23 +105,28 @@ def _restore_function(
         Tin=types,
         Tout=[tf.bool],
         then_branch=ops.function_value(widen.name),
-        else_branch=ops.function_value(_skip_function(draft, tensor.storage, types)),
+        else_branch=ops.function_value(skip),
     )
     _returns(body, [], branch)
     return _expose(objects, body, dict(specs), None, [variable])
 
 
-def _skip_function(draft: Draft, storage: str, types: Sequence[tf.DType]) -> str:
-    name = f"__inference_skip_{storage}"
-    if f"{name}_0" not in draft.program.functions:
-        body, _ = _function(draft, name, types)
-        _returns(body, [body.add_constant("done", np.array(False))])
-    return f"{name}_0"
+def _skip_function(draft: Draft, specs: Mapping[str, tf.TensorSpec]) -> str:
+    body, _ = _function(draft, "__inference_skip", specs)
+    _returns(body, [body.add_constant("done", np.array(False))])
+    return body.name
 
 
-def _function(draft: Draft, name: str, types: Sequence[tf.DType]) -> tuple[Body, list[Ref]]:
+def _function(
+    draft: Draft, name: str, specs: Mapping[str, tf.TensorSpec]
+) -> tuple[Body, list[Ref]]:
+    """A function of the stored tensors and then the variable's handle."""
     body = draft.program.add_function(name)
-    return body, [body.add_argument("input", dtype) for dtype in types]
+    return body, [body.add_argument("input", dtype) for dtype in _types(specs)]
+
+
+def _types(specs: Mapping[str, tf.TensorSpec]) -> list[tf.DType]:
+    return [*(spec.dtype for spec in specs.values()), tf.resource]
 
 
 def _returns(body: Body, results: Sequence[Ref], effect: Ref | None = None) -> None:

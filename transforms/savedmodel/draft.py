@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedVariable
 
 from export_pipeline.transforms.checkpoint.encoding import Encoding
 from export_pipeline.transforms.checkpoint.reader import Tensor
@@ -73,6 +74,12 @@ class Draft:
     def dtype_in_memory(self, key: str) -> tf.DType:
         node = self.top.nodes[self.weights[key].variables[0].node]
         return tf.as_dtype(ops.attr(node, "dtype").type).base_dtype
+
+    def saved_variables(self) -> dict[str, SavedVariable]:
+        """What Python's loader makes each plain variable from, by key. A TF1 model has none."""
+        if not self.objects:
+            return {}
+        return {key: self.objects.nodes[i].variable for key, i in self.objects.variables().items()}
 
     def untouched_functions(self) -> set[str]:
         """The functions of the object graph that can still be called as the source's could."""

@@ -79,13 +79,16 @@ def read_state(model: SavedModel) -> State:
 
 def restored_by(top: Body, ref: Ref) -> tuple[str, str]:
     """The key and the slice specification that an output of a `RestoreV2` reads."""
-    keys, specs = (top.constant(source) for source in top.inputs(top.nodes[ref.node])[1:])
-    if keys is None or specs is None:
+    lists = [top.nodes[source.node] for source in top.inputs(top.nodes[ref.node])[1:]]
+    if any(node.op != "Const" for node in lists):
         raise ExportError(
             f"{ref.node} computes the names of the tensors that it restores, so they cannot be "
             "told apart. Load the model in a builder and return its functions."
         )
-    return keys[ref.output].decode(), specs[ref.output].decode()
+    # A constant leaves out a tail of equal values. Decoding all of it for each key is too slow.
+    keys, specs = (node.attr["value"].tensor.string_val or [b""] for node in lists)
+    key, spec = (texts[min(ref.output, len(texts) - 1)].decode() for texts in (keys, specs))
+    return key, spec
 
 
 def _add_overlooked(model: SavedModel, state: State, restored: set[str]) -> None:
