@@ -169,7 +169,7 @@ class Editable:
         if not definition or not name:
             return len(caller.inputs(node))
         last = [argument.type_list_attr for argument in definition.input_arg].index(name)
-        return len(ops.slots(node, definition.input_arg[: last + 1]))
+        return len(ops.Slots(node, definition.input_arg[: last + 1]))
 
     def _extend_types(self, node: NodeDef, capture: Any, arguments: dict[Body, Ref]) -> None:
         if name := self._passed_on(node):
