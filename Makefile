@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile
 
-.PHONY: install demo test lint bench lock
+.PHONY: install demo test test-slow lint bench lock
 
 install: $(INSTALLED)
 
@@ -18,7 +19,10 @@ demo: install
 	$(BIN)/export-pipeline run configs/demo.yaml
 
 test: install
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+	$(PYTEST) -m "not slow"
+
+test-slow: install
+	$(PYTEST) -m slow
 
 lint: install
 	$(BIN)/ruff check .

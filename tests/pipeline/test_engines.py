@@ -17,7 +17,7 @@ from tests.pipeline.project import READER_FILES, SCALE, answer, numbers, save_sc
 from tests.processes import is_gone, wait_for
 from tests.servers import minio, s3  # noqa: F401
 
-pytestmark = pytest.mark.engines
+pytestmark = pytest.mark.slow
 
 STALLS_ONCE = """
 import os
