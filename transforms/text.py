@@ -9,6 +9,9 @@ from typing import BinaryIO, TextIO
 
 from export_pipeline.transforms.errors import ExportError
 
+SHOWN = 12
+"""How many items a message lists."""
+
 _SNIFFED_BYTES = 1 << 16
 # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
 _MARKS = (
@@ -68,12 +71,19 @@ def read_text(path: str | Path, limit: int | None = None) -> str:
     return text
 
 
-def listing(names: Iterable[object], most: int = 12) -> str:
+def listing(names: Iterable[object], most: int = SHOWN) -> str:
     """`'a', 'b' and 'c'`, cut short where there are many."""
     shown = [repr(name) for name in names]
     if len(shown) > most:
         shown[most:] = [f"{len(shown) - most} more"]
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]])) or "none"
+
+
+def bulleted(lines: Iterable[str]) -> str:
+    """One indented line each, and a count of those that do not fit."""
+    lines = list(lines)
+    more = [f"and {len(lines) - SHOWN:,} more"] if len(lines) > SHOWN else []
+    return "".join(f"\n  {line}" for line in lines[:SHOWN] + more)
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -12,10 +12,10 @@ from export_pipeline.catalog.serving import serving_problems
 from export_pipeline.catalog.sizes import sizes_by_precision
 from export_pipeline.catalog.tables import tables
 from export_pipeline.transforms.errors import UsageError
+from export_pipeline.transforms.patterns import names_any
 from export_pipeline.transforms.progress import Progress
 from export_pipeline.transforms.regions import Region
 from export_pipeline.transforms.statistics import stream_statistics
-from export_pipeline.transforms.weights.patterns import names_any
 
 _LEAST_CONSTANT_BYTES = 4096
 _NO_FIGURES = dict.fromkeys(stream_statistics([], [0]))

@@ -17,8 +17,8 @@ from export_pipeline.config.settings import Settings
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.loaders import brief
+from export_pipeline.transforms.keras_types import is_keras
 from export_pipeline.transforms.live import policy
-from export_pipeline.transforms.live.compare import is_keras
 from export_pipeline.transforms.savedmodel.writing import copy_folder
 from export_pipeline.transforms.sources.builder import call_builder
 from export_pipeline.transforms.sources.detect import detect

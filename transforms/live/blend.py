@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.live.compare import paired_leaves
-from export_pipeline.transforms.weights.wording import bulleted
+from export_pipeline.transforms.text import bulleted
 
 Pair = tuple[str, Any, Any]
 """A path, the variable to read and the variable to write."""

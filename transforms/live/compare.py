@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.keras_types import is_keras
 
 _Types = tuple[type, ...]
 _LIBRARIES = {"builtins", "keras", "numpy", "tensorflow", "tf_keras"}
@@ -189,15 +190,6 @@ def _is_sequence(value: Any) -> bool:
 
 def _is_training_aid(value: Any) -> bool:
     return any(is_keras(value, name) for name in _TRAINING_AIDS)
-
-
-def is_keras(value: Any, class_name: str) -> bool:
-    """`isinstance` for both Keras libraries, without importing the older one."""
-    return any(cls.__name__ == class_name and _from_keras(cls) for cls in type(value).__mro__)
-
-
-def _from_keras(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] in ("keras", "tf_keras")
 
 
 def _from_library(cls: type) -> bool:

@@ -15,8 +15,9 @@ import numpy as np
 import tensorflow as tf
 
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.keras_types import is_keras
 from export_pipeline.transforms.live import optimizers
-from export_pipeline.transforms.live.compare import is_keras, paired_leaves
+from export_pipeline.transforms.live.compare import paired_leaves
 from export_pipeline.transforms.live.objective import Objective
 from export_pipeline.transforms.live.summaries import Summaries, classification_figures
 from export_pipeline.transforms.progress import Progress

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from export_pipeline.transforms import slots
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.weights import slots
 
 VARIABLES = (tf.Variable, keras.Variable)
 
@@ -97,7 +97,7 @@ def can_build_for_one(optimizer: Any, like: Any) -> bool:
 
 
 def slots_of(optimizer: Any, variable: Any) -> dict[str, Any]:
-    """The optimizer's slots for one variable, under the names of `weights.slots`."""
+    """The optimizer's slots for one variable, under the names of `transforms.slots`."""
     optimizer = unwrapped(optimizer)
     if _is_legacy(optimizer):
         found = {

@@ -16,7 +16,7 @@ from export_pipeline.transforms.gate.compare import Limits, compare
 from export_pipeline.transforms.gate.limits import Limit
 from export_pipeline.transforms.gate.loaders import dense_arrays
 from export_pipeline.transforms.gate.signatures import Arrays
-from export_pipeline.transforms.live.compare import is_keras
+from export_pipeline.transforms.keras_types import is_keras
 from export_pipeline.transforms.samples.feeds import read_batches
 from export_pipeline.transforms.samples.specs import InputSpec
 from export_pipeline.transforms.tracing.naming import output_names

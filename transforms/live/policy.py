@@ -13,8 +13,8 @@ import keras
 import tensorflow as tf
 
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.keras_types import is_keras
 from export_pipeline.transforms.live import optimizers
-from export_pipeline.transforms.live.compare import is_keras
 from export_pipeline.transforms.live.transfer import copy_pairs, optimizer_pairs
 
 POLICIES = ("float32", "mixed_float16", "mixed_bfloat16")

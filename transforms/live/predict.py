@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.keras_types import is_keras
 from export_pipeline.transforms.text import listing
 
 
@@ -29,7 +30,7 @@ def predict(model: Any, dataset: Iterable[Any]) -> Any:
 
 
 def _caller(model: Any) -> Callable[[Any], Any]:
-    if hasattr(model, "layers") and hasattr(model, "predict_on_batch"):
+    if is_keras(model, "Model"):
         return lambda batch: model(_for_keras(model, batch), training=False)
     if signatures := getattr(model, "signatures", None):
         name = "serving_default" if len(signatures) > 1 else next(iter(signatures))

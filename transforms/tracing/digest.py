@@ -58,12 +58,6 @@ def digests(model: SavedModel, with_names: bool = False) -> Digests:
     return Digests(_hash([graph, stored, assets]), _hash([stored, sorted(set(assets))]))
 
 
-def graph_digest(program: Program, roots: Iterable[Ref]) -> str:
-    """Of the ops behind these tensors of the top graph, without any weight."""
-    roots = list(roots)
-    return _GraphHasher(program, [ref.node for ref in roots], with_names=False).top(roots)
-
-
 class _GraphHasher:
     """Hashes the part of a program that some nodes of its top graph need."""
 
@@ -74,8 +68,8 @@ class _GraphHasher:
         needed = program.top.ancestors(roots)
         self._top = {n: at for at, n in enumerate(n for n in program.top.nodes if n in needed)}
 
-    def top(self, results: Iterable[Ref] = ()) -> str:
-        return self._body(self._program.top, list(self._top), results)
+    def top(self) -> str:
+        return self._body(self._program.top, list(self._top), ())
 
     def top_tensor(self, name: str) -> tuple[int, int]:
         ref = Ref.parse(name)

@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.keras_types import is_keras
 from export_pipeline.transforms.sources.builder import users_code
 from export_pipeline.transforms.tracing import keras_models, naming
 from export_pipeline.transforms.tracing.editable import call_flat
@@ -92,7 +93,7 @@ def _offered(built: Any, choosing: bool) -> dict[str, Any]:
         return dict(built)
     if isinstance(built, _Function | _Concrete) or inspect.isroutine(built):
         return {DEFAULT: built}
-    if keras_models.is_model(built):
+    if is_keras(built, "Model"):
         return {DEFAULT: built} | (_methods(built) if choosing else {})
     if isinstance(loaded := getattr(built, "signatures", None), Mapping) and loaded:
         return {name: loaded[name] for name in loaded if not name.startswith("__saved_model")}
@@ -135,7 +136,7 @@ def _methods(holder: Any) -> dict[str, Any]:
 
 
 def _trace(source: Any, what: str) -> Endpoint:
-    if keras_models.is_model(source):
+    if is_keras(source, "Model"):
         concrete, inputs, warnings = keras_models.trace(source, what)
         return Endpoint(
             concrete, inputs, naming.output_names(concrete.structured_outputs, what), warnings

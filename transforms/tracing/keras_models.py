@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.keras_types import is_keras
 from export_pipeline.transforms.sources.builder import users_code
 from export_pipeline.transforms.tracing import naming
 
@@ -25,14 +26,6 @@ class _Inputs(NamedTuple):
     """Nests of specs, by the name of `call`'s argument."""
     names: dict[tuple[Any, ...], str]
     warnings: tuple[str, ...] = ()
-
-
-def is_model(value: Any) -> bool:
-    """`isinstance` for both libraries, without importing either."""
-    return any(
-        cls.__name__ == "Model" and cls.__module__.partition(".")[0] in ("keras", "tf_keras")
-        for cls in type(value).__mro__
-    )
 
 
 def trace(model: Any, what: str) -> TracedModel:
@@ -85,7 +78,7 @@ def _declared_inputs(model: Any) -> _Inputs:
     nest = getattr(graph, "_nested_inputs", model.inputs) if nest is None else nest
     paths, leaves = tf.__internal__.nest.yield_flat_paths(nest), tf.nest.flatten(nest)
     # A Sequential model takes the size of its first batch for part of its shape.
-    is_sequential = any(cls.__name__ == "Sequential" for cls in type(model).__mro__)
+    is_sequential = is_keras(model, "Sequential")
     is_stateful = any(getattr(layer, "stateful", False) for layer in model._flatten_layers())
     specs = [_spec(leaf, free_batch=is_sequential and not is_stateful) for leaf in leaves]
     names = {}

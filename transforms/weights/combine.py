@@ -10,10 +10,10 @@ from typing import Any
 
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.sources.detect import checkpoints_in, detect
+from export_pipeline.transforms.text import bulleted
 from export_pipeline.transforms.weights.matching import Rules, holds_scope, match, refuse_unmatched
 from export_pipeline.transforms.weights.revision import Revision
 from export_pipeline.transforms.weights.values import Value, weighted_sum
-from export_pipeline.transforms.weights.wording import bulleted
 
 Record = dict[str, Any]
 """What a step did, for the manifest."""

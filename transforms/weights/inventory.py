@@ -15,7 +15,7 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 
 from export_pipeline.transforms.checkpoint.names import ATTRIBUTES, VARIABLE_VALUE, object_path
 from export_pipeline.transforms.checkpoint.reader import Checkpoint, Tensor
-from export_pipeline.transforms.weights.slots import slot_name
+from export_pipeline.transforms.slots import slot_name
 
 Role = Literal["weight", "slot", "optimizer", "counter"]
 
@@ -44,7 +44,7 @@ class Weight:
     name: str
     role: Role = "weight"
     slot: str | None = None
-    """For a slot, its name in `weights.slots`; for other optimizer state, its attribute."""
+    """For a slot, its name in `transforms.slots`; for other optimizer state, its attribute."""
     owner: str | None = None
     """For a slot, the key of its weight, where that can be told."""
 

@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.patterns import names_any
+from export_pipeline.transforms.text import SHOWN, bulleted
 from export_pipeline.transforms.weights.inventory import Weight
-from export_pipeline.transforms.weights.patterns import names_any
-from export_pipeline.transforms.weights.wording import SHOWN, bulleted
 
 Weights = Mapping[str, Weight]
 _Spellings = dict[str, list[str]]

@@ -10,12 +10,12 @@ import numpy as np
 
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.savedmodel.model import SavedModel
+from export_pipeline.transforms.slots import ACCUMULATOR, slot_axis
 from export_pipeline.transforms.weights import resize
 from export_pipeline.transforms.weights.combine import Record, describe_file
 from export_pipeline.transforms.weights.kept_tokens import KeptTokens
 from export_pipeline.transforms.weights.matching import find
 from export_pipeline.transforms.weights.revision import Revision
-from export_pipeline.transforms.weights.slots import ACCUMULATOR, slot_axis
 from export_pipeline.transforms.weights.tables import Copies, find_copies
 from export_pipeline.transforms.weights.tokens import Change
 from export_pipeline.transforms.weights.values import moved_rows

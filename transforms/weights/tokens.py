@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.text import read_text
-from export_pipeline.transforms.weights.wording import bulleted
+from export_pipeline.transforms.text import bulleted, read_text
 
 
 def read_tokens(file: Path) -> list[str]:

@@ -19,10 +19,10 @@ from export_pipeline.transforms.checkpoint.names import (
 from export_pipeline.transforms.checkpoint.writer import Stream, from_array, write_checkpoint
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.loaders import brief
+from export_pipeline.transforms.keras_types import is_keras
 from export_pipeline.transforms.live import optimizers
-from export_pipeline.transforms.live.compare import is_keras
+from export_pipeline.transforms.text import bulleted
 from export_pipeline.transforms.weights.revision import PREFIX, Revision
-from export_pipeline.transforms.weights.wording import bulleted
 
 
 def is_checkpointable(built: Any) -> bool:

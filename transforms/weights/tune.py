@@ -14,14 +14,14 @@ from export_pipeline.transforms.gate.examples import example_features
 from export_pipeline.transforms.gate.loaders import brief
 from export_pipeline.transforms.gate.signatures import endpoints
 from export_pipeline.transforms.live.finetune import finetune
+from export_pipeline.transforms.patterns import names_any
 from export_pipeline.transforms.samples.feeds import read_batches
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.state import read_state
+from export_pipeline.transforms.text import bulleted
 from export_pipeline.transforms.weights.combine import Record, describe_file
-from export_pipeline.transforms.weights.patterns import names_any
 from export_pipeline.transforms.weights.revision import Revision
 from export_pipeline.transforms.weights.values import Value
-from export_pipeline.transforms.weights.wording import bulleted
 
 
 @dataclass(frozen=True)
