@@ -45,7 +45,7 @@ def test_climbing_ends_at_the_top_if_nothing_passes():
 def test_ranking_prefers_error_removed_for_each_byte():
     options = {
         "large": [Option("int8", 100, 0.02), Option("float32", 400, 0)],
-        "small": [Option("int8", 1, 0.01), Option("float16", 2, 1e-4), Option("float32", 4, 0)],
+        "small": [Option("int8", 1, 0.01), Option("float16", 2, 0.005), Option("float32", 4, 0)],
     }
     ranked = [(key, option.storage) for key, option in ladder.rank_upgrades(options)]
     assert ranked == [("small", "float16"), ("large", "float32"), ("small", "float32")]

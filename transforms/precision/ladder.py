@@ -27,15 +27,15 @@ Passes = Callable[[Sequence[Upgrade]], bool]
 def rank_upgrades(options: Mapping[str, Sequence[Option]]) -> list[Upgrade]:
     """Orders upgrades by the squared error that each removes for each byte that it adds.
 
-    Each tensor's options run from the smallest, which it starts from, to the largest.
+    Each tensor's options run from the smallest, which it starts from, to the largest. Upgrades
+    from float16 come last, so that where plain float16 passes, the result is no larger.
     """
     ranked = []
     for key, rungs in options.items():
-        worth = float("inf")
         for old, new in itertools.pairwise(rungs):
-            worth = min(worth, (old.error**2 - new.error**2) / (new.bytes - old.bytes))
-            ranked.append((worth, Upgrade(key, new)))
-    return [upgrade for _, upgrade in sorted(ranked, key=lambda pair: -pair[0])]
+            worth = (old.error**2 - new.error**2) / (new.bytes - old.bytes)
+            ranked.append(((old.storage == "float16", -worth), Upgrade(key, new)))
+    return [upgrade for _, upgrade in sorted(ranked, key=lambda pair: pair[0])]
 
 
 def best_of(upgrades: Iterable[Upgrade]) -> dict[str, Option]:
