@@ -45,15 +45,17 @@ def keep_training_state(work: Work, folder: Path, built: Any) -> Work:
             training.save_object(built, state)
             work = replace(work, training=state)
         return work
-    source = work.notes["source"]
-    if source["kind"] == "keras":
+    if work.notes["source"]["kind"] == "keras":
         mend_optimizer(built, detect(str(work.settings.source)).path)
         if getattr(built, "optimizer", None) is None or not built.optimizer.iterations.numpy():
             work = work.noting("No optimizer state could be read from the source, so none is kept.")
     training.save_object(built, state)
-    if "digest" in source:
-        source = source | {"digest": training.digest(built, state, source["digest"])}
-    return replace(work, training=state).noting(source=source)
+    return replace(work, training=state)
+
+
+def digest(work: Work, built: Any, served: str, stored: dict[str, str] | None) -> str:
+    """For trace: extends a builder's digest by the training state that it would publish."""
+    return training.digest(built, work.training, served, stored) if work.training else served
 
 
 def write_result(work: Work, folder: Path) -> Work:

@@ -6,9 +6,11 @@ from typing import Any
 
 from export_pipeline.config.fields import FunctionName
 from export_pipeline.config.settings import Settings, TensorNames
+from export_pipeline.stages.weights import foreseen
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.live import record_live_answers
+from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.sources import meta_graph
 from export_pipeline.transforms.sources.builder import call_builder, local_modules
 from export_pipeline.transforms.sources.detect import Source, detect
@@ -49,8 +51,6 @@ def _from_live(work: Work, folder: Path, built: Any, kind: str) -> Work:
     )
     source: dict[str, Any] = {"kind": kind, "modules": [], "assets": traced.asset_paths}
     if kind == "builder":
-        found = digests(traced.model, with_names=bool(settings.weights or settings.keep_float32))
-        source |= {"digest": found.whole, "weights_digest": found.weights}
         source["modules"] = local_modules()
     work = replace(work, traced=traced.model.folder, reference=traced.model.folder)
     work = work.noting(*traced.warnings, source=source, tracked=traced.tracked)
@@ -58,6 +58,8 @@ def _from_live(work: Work, folder: Path, built: Any, kind: str) -> Work:
         from export_pipeline.stages import formats  # It imports Keras, which few exports need.
 
         work = formats.keep_training_state(work, folder, built)
+    if kind == "builder":
+        work = work.noting(source=source | _digests(work, folder, traced.model, built))
     if settings.verify != "outputs":
         return work
     # Last, since these calls may change the live state.
@@ -65,6 +67,19 @@ def _from_live(work: Work, folder: Path, built: Any, kind: str) -> Work:
         traced.functions, traced.model, settings.samples, settings.label, folder / "live_answers"
     )
     return replace(work, live_answers=answers)
+
+
+def _digests(work: Work, folder: Path, model: SavedModel, built: Any) -> dict[str, str]:
+    """What a builder is judged by."""
+    settings, served, training = work.settings, None, None
+    if settings.weights:
+        served, training = foreseen(work, folder)
+    whole, weights = digests(model, bool(settings.weights or settings.keep_float32), served)
+    if settings.format != "savedmodel":
+        from export_pipeline.stages import formats
+
+        whole = formats.digest(work, built, whole, training)
+    return {"digest": whole, "weights_digest": weights}
 
 
 def _from_checkpoint(settings: Settings, source: Source, folder: Path) -> Path:

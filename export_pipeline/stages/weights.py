@@ -37,6 +37,24 @@ def weights(work: Work, folder: Path) -> Work:
     return work.noting(*_warnings(work.settings, records), weights=records)
 
 
+def foreseen(work: Work, folder: Path) -> list[dict[str, str] | None]:
+    """For trace: digests of the served and the training weights, as the first steps leave them.
+
+    A builder's random start decides nothing once it is overwritten. This writes no file, so it
+    stops at the first remap or finetune. What goes wrong is left for the stage to report.
+    """
+    assert work.reference
+    try:
+        run = _Run(work, Revision(work.reference), folder)
+        for number, entry in enumerate(work.settings.weights):
+            if entry.remap_vocabulary or entry.finetune:
+                break
+            run.step(number)
+        return run.digests()
+    except ExportError:
+        return [None, None]
+
+
 class _Run:
     """The served model, and the training state if that is published: each step changes both."""
 
@@ -63,6 +81,9 @@ class _Run:
             raise ExportError(f"Weights step {number + 1}, {entry.kind}: {error}") from error
         settings = step.model_dump(mode="json", by_alias=True)
         return {"step": entry.kind, "settings": settings, **record}
+
+    def digests(self) -> list[dict[str, str] | None]:
+        return [self._served.digests(), self._training.digests() if self._training else None]
 
     def finish(self) -> tuple[Revision, Revision | None]:
         return self._written(self._served), self._training and self._written(self._training)

@@ -167,3 +167,16 @@ def test_a_change_that_only_training_sees_changes_a_builders_digest(tmp_path):
 def test_what_a_format_cannot_hold_is_refused(tmp_path, settings, message):
     with pytest.raises(ExportError, match=message):
         export(tmp_path, "tests.weights.builders:actor_and_critic", verify="none", **settings)
+
+
+@pytest.mark.parametrize("format_", ["savedmodel", "checkpoint"])
+def test_a_random_start_counts_only_where_it_outlasts_the_steps(tmp_path, trained, format_):
+    def digest(step):
+        keras.backend.clear_session()  # Layers are numbered as in a new process.
+        work = export(tmp_path, NET, [trace], weights=[step], format=format_, verify="none")
+        return work.notes["source"]["digest"]
+
+    restore = trained[0]
+    in_part = {"restore": restore["restore"] | {"ignore": "kernel"}}
+    assert digest(restore) == digest(restore)
+    assert digest(in_part) != digest(in_part)

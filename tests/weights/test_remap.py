@@ -209,3 +209,21 @@ def test_bad_input(tmp_path, step, new, change, message):
     source = tf1_checkpoint(tmp_path / "ckpt", {"embedding": ROWS})
     with pytest.raises(ExportError, match=message):
         run_steps(tmp_path, source, {"remap_vocabulary": step | change})
+
+
+@pytest.mark.parametrize("kind", ["text", "ids"])
+def test_a_new_token_that_the_graph_clips_is_found_out(tmp_path, step, kind):
+    (tmp_path / "new.txt").write_text("\n".join([*OLD, "dog", "eel"]))
+    module = tf.Module()
+    module.embedding, module.output = tf.Variable(ROWS[:3]), tf.Variable([[0.1, 0.2, 0.3]])
+    module.table = tf.lookup.StaticHashTable(from_file(step["old"]), 0)
+
+    def serve(x):
+        ids = module.table.lookup(x) if kind == "text" else x
+        return tf.nn.softmax(tf.gather(module.embedding, tf.minimum(ids, 2)) @ module.output)
+
+    spec = tf.TensorSpec([None], tf.string if kind == "text" else tf.int64)
+    module.serve = tf.function(serve, input_signature=[spec])
+    both = step | {"variable": {"embedding": 0, "output": 1}}
+    with pytest.raises(ExportError, match="'eel' does not reach its row"):
+        run_steps(tmp_path, saved(module, tmp_path / "model"), {"remap_vocabulary": both})

@@ -36,9 +36,15 @@ class Digests(NamedTuple):
     """Of the weights and assets alone, which a library upgrade leaves as they are."""
 
 
-def digests(model: SavedModel, with_names: bool = False) -> Digests:
-    """`with_names` counts the names of ops and variables too, for settings that go by them."""
-    stored = _stored(model.checkpoint) if model.checkpoint else {}
+def digests(
+    model: SavedModel, with_names: bool = False, stored: dict[str, str] | None = None
+) -> Digests:
+    """`with_names` counts the names of ops and variables too, for settings that go by them.
+
+    `stored` has a digest for each checkpoint key, to count in place of what the model holds.
+    """
+    if stored is None and (checkpoint := model.checkpoint):
+        stored = {key: stored_digest(checkpoint, key) for key in checkpoint.tensors}
     assets = [_file(model, asset.filename) for asset in model.assets]
     # Restoring says which stored tensor each variable gets; saving only adds generated names.
     restore = Ref.parse(model.meta_graph.saver_def.restore_op_name).node
@@ -117,18 +123,20 @@ class _GraphHasher:
         return self._functions.get(name, name)
 
 
-def _stored(checkpoint: Checkpoint) -> dict[str, Any]:
-    found = {}
-    for key, tensor in checkpoint.tensors.items():
-        digest = hashlib.sha256()
-        for chunk in _values(checkpoint, key):
-            if chunk.dtype == object:
-                digest.update(np.array([len(text) for text in chunk.flat], np.int64).tobytes())
-                digest.update(b"".join(chunk.flat))
-            else:
-                digest.update(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)
-        found[key] = [tensor.dtype.name, tensor.shape, digest.hexdigest()]
-    return found
+def stored_digest(checkpoint: Checkpoint, key: str) -> str:
+    tensor = checkpoint.tensors[key]
+    return values_digest(tensor.dtype, tensor.shape, _values(checkpoint, key))
+
+
+def values_digest(dtype: tf.DType, shape: tuple[int, ...], chunks: Iterable[np.ndarray]) -> str:
+    digest = hashlib.sha256(f"{dtype.name} {shape}".encode())
+    for chunk in chunks:
+        if chunk.dtype == object:
+            digest.update(np.array([len(text) for text in chunk.flat], np.int64).tobytes())
+            digest.update(b"".join(chunk.flat))
+        else:
+            digest.update(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
 
 
 def _values(checkpoint: Checkpoint, key: str) -> Iterable[np.ndarray]:

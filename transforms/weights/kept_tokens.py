@@ -34,6 +34,8 @@ class KeptTokens:
         self._tokens = [kept[n] for n in _spread(len(kept))]
         self.output_shapes: dict[tuple[str, str], tuple[int, ...]] = {}
         """By signature and output, a shape that the new model gave."""
+        self.calls: list[Call] = []
+        """The generated requests that tokens were put into."""
 
     def difference(self, after: Path, signatures: Sequence[str] | None) -> str | None:
         """What `after` answers otherwise, if anything."""
@@ -43,6 +45,7 @@ class KeptTokens:
             for name, complaint in plan.unchecked.items():
                 return f"signature {name} accepts no generated input, so it is unknown: {complaint}"
             old.unload()  # Planning may have changed its state.
+            self.calls = list(plan.calls)
             for name in names:
                 own = [call for call in plan.calls if call.signature == name]
                 parses = example_features(old.model, name) is not None
@@ -71,7 +74,7 @@ class KeptTokens:
 
     def _readings(self, requests: list[Arrays], parses: bool) -> Iterator[_Requests]:
         words = itertools.cycle(_UNKNOWN[:1] + self._tokens[::-1] + _UNKNOWN[1:])
-        worded = [{n: _with_words(x, words, parses) for n, x in r.items()} for r in requests]
+        worded = [{n: with_words(x, words, parses) for n, x in r.items()} for r in requests]
         yield [(request, request) for request in worded]
         integers = [name for name, array in requests[0].items() if array.dtype.kind in "iu"]
         numbers = [int(token) for token in self._tokens if token.isdecimal() and len(token) < 19]
@@ -150,7 +153,7 @@ def _spread(count: int) -> np.ndarray:
     return np.unique(np.linspace(0, count - 1, min(count, _MOST_TOKENS)).astype(int))
 
 
-def _with_words(values: np.ndarray, words: Iterator[str], parses: bool) -> np.ndarray:
+def with_words(values: np.ndarray, words: Iterator[str], parses: bool) -> np.ndarray:
     if values.dtype != object:
         return values
     texts = [_example_with(text, words) if parses else next(words).encode() for text in values.flat]

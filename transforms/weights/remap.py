@@ -15,6 +15,7 @@ from export_pipeline.transforms.weights import resize
 from export_pipeline.transforms.weights.combine import Record, describe_file
 from export_pipeline.transforms.weights.kept_tokens import KeptTokens
 from export_pipeline.transforms.weights.matching import find
+from export_pipeline.transforms.weights.new_tokens import stray_token
 from export_pipeline.transforms.weights.revision import Revision
 from export_pipeline.transforms.weights.tables import Copies, find_copies
 from export_pipeline.transforms.weights.tokens import Change
@@ -36,6 +37,27 @@ class Remap:
     new: Path
     initial: Literal["mean", "zeros"] | float = "mean"
     offset: int | None = None
+
+
+class _Checker(KeptTokens):
+    """Asks the remapped model about kept tokens, and then about a new one."""
+
+    def __init__(
+        self,
+        before: Path,
+        change: Change,
+        rows: dict[int, np.ndarray],
+        places: dict[str, tuple[int, int]],
+    ) -> None:
+        super().__init__(before, change, rows)
+        self._places = places
+
+    def problem(self, after: Path, signatures: list[str] | None) -> str | None:
+        if difference := self.difference(after, signatures):
+            return f"kept tokens do not answer as they did ({difference})"
+        if token := stray_token(after, self._change, self._places, self.calls):
+            return f"the new token {token!r} does not reach its row, as when a graph clips ids"
+        return None
 
 
 def remap(revision: Revision, step: Remap, folder: Path, check: bool) -> tuple[Revision, Record]:
@@ -60,7 +82,10 @@ def remap(revision: Revision, step: Remap, folder: Path, check: bool) -> tuple[R
         revision = revision.write(folder / "before")
     offset = copies.offset if (copies := old or new) else 0
     offset = offset if step.offset is None else step.offset + specials
-    rows = dict(_move(revision, key, axis, change, offset, step) for key, axis in axes.items())
+    rows, places = {}, {}
+    for key, axis in axes.items():
+        count, places[key] = _move(revision, key, axis, change, offset, step)
+        rows[count] = change.rows(count, places[key][1])
     kept = int((change.mapping >= 0).sum())
     record = {
         "variables": [revision.weights[key].label for key in axes],
@@ -74,7 +99,7 @@ def remap(revision: Revision, step: Remap, folder: Path, check: bool) -> tuple[R
         _require_built_shapes(revision, list(axes), step)
         revision.assets |= old.replace(change.new) if old else {}
     elif model:
-        checker = KeptTokens(revision.path, change, rows) if check else None
+        checker = _Checker(revision.path, change, rows, places) if check else None
         revision = _with_new_graph(revision, change, rows, offset, folder / "after", checker)
     else:
         revision = revision.write(folder / "after")
@@ -100,8 +125,8 @@ def _locate(
 
 def _move(
     revision: Revision, key: str, axis: int, change: Change, offset: int, step: Remap
-) -> tuple[int, np.ndarray]:
-    """Moves a variable and its slots. Returns how many rows it had, and where they went."""
+) -> tuple[int, tuple[int, int]]:
+    """Moves a variable and its slots. Returns how many rows it had, its axis and its offset."""
     value, label = revision.values[key], revision.weights[key].label
     if not -len(value.shape) <= axis < len(value.shape):
         raise ExportError(f"{label} has the shape {list(value.shape)}, and so no axis {axis}.")
@@ -133,7 +158,7 @@ def _move(
                 slot.slot or "", 0.0
             )
             revision.values[slot.key] = moved_rows(held, rows, along, start)
-    return count, rows
+    return count, (axis, offset)
 
 
 def _require_built_shapes(revision: Revision, keys: list[str], step: Remap) -> None:
@@ -153,7 +178,7 @@ def _with_new_graph(
     rows: dict[int, np.ndarray],
     offset: int,
     folder: Path,
-    checker: KeptTokens | None,
+    checker: _Checker | None,
 ) -> Revision:
     """Tries the least change to the graph first, and then every constant that holds an old size."""
     sizes = {len(change.old), offset + len(change.old), *rows}
@@ -172,13 +197,11 @@ def _with_new_graph(
         written = revision.write(folder)
         if not checker:
             return written
-        problems.append(checker.difference(folder, revision.signatures))
+        problems.append(checker.problem(folder, revision.signatures))
         if not problems[-1]:
             return _with_output_sizes(written, revision.path, checker)
         shutil.rmtree(folder)
-    raise ExportError(
-        f"After the remap, kept tokens do not answer as they did ({problems[0]}). {_WITH_CODE}"
-    )
+    raise ExportError(f"After the remap, {problems[0]}. {_WITH_CODE}")
 
 
 def _with_output_sizes(written: Revision, before: Path, checker: KeptTokens) -> Revision:

@@ -12,6 +12,7 @@ from export_pipeline.transforms.savedmodel.model import CHECKPOINT, SavedModel
 from export_pipeline.transforms.savedmodel.state import read_state
 from export_pipeline.transforms.savedmodel.writing import write_model
 from export_pipeline.transforms.sources.detect import detect
+from export_pipeline.transforms.tracing.digest import stored_digest, values_digest
 from export_pipeline.transforms.tracing.skeleton import LIFTED_CONSTANTS
 from export_pipeline.transforms.weights.inventory import inventory
 from export_pipeline.transforms.weights.values import Value
@@ -73,6 +74,15 @@ class Revision:
     def is_changed(self) -> bool:
         stored = (value.origin == (self.checkpoint, key) for key, value in self.values.items())
         return bool(self.assets) or not all(stored)
+
+    def digests(self) -> dict[str, str]:
+        """Of what each tensor is to hold, by key."""
+        return {
+            key: stored_digest(*v.origin)
+            if v.origin
+            else values_digest(v.dtype, v.shape, v.chunks())
+            for key, v in self.values.items()
+        }
 
     def write(self, folder: Path) -> "Revision":
         """Writes the model as it now is, and returns that copy."""

@@ -37,9 +37,13 @@ def save_object(built: Any, folder: Path) -> None:
         raise ExportError(f"tf.train.Checkpoint cannot save the model: {brief(error)}") from error
 
 
-def digest(built: Any, folder: Path, served: str) -> str:
-    """Extends the hash of what is served by all else that a result would hold."""
-    parts = [served, Path(f"{folder / PREFIX}.index").read_bytes().hex()]
+def digest(built: Any, folder: Path, served: str, stored: dict[str, str] | None) -> str:
+    """Extends the hash of what is served by all else that a result would hold.
+
+    `stored` has a digest for each key, to count in place of what the checkpoint in `folder` holds.
+    """
+    state = Revision(folder / PREFIX)
+    parts = [served, repr(state.checkpoint.object_graph), repr(stored or state.digests())]
     if is_keras(built, "Model"):
         with contextlib.suppress(NotImplementedError):
             parts += [repr(built.get_compile_config()), repr(built.get_config())]
