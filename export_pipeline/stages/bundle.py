@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from export_pipeline.config.settings import Settings
+from export_pipeline.stages.weights import FINETUNE_LOGS
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.limits import Limits
@@ -23,6 +24,7 @@ from export_pipeline.transforms.samples import binding
 from export_pipeline.transforms.samples.formats import open_table
 from export_pipeline.transforms.samples.table import find_column
 from export_pipeline.transforms.savedmodel.model import SavedModel
+from export_pipeline.transforms.savedmodel.writing import copy_folder
 from export_pipeline.transforms.text import listing
 from export_pipeline.transforms.tracing.save import save_traced
 
@@ -65,6 +67,8 @@ def bundle(work: Work, folder: Path) -> Work:
             references, traced.model, settings.samples, settings.label, file
         )
     saved = traced.model.folder
+    if work.reference:
+        copy_folder(work.reference / FINETUNE_LOGS, saved / FINETUNE_LOGS)
     work = replace(work, traced=saved, reference=saved, live_answers=answers, signatures=None)
     notes = {"features": list(main.features), "outputs": main.outputs, **_analysis(saved_transform)}
     return work.noting(*warnings, *traced.warnings, preprocess=notes, tracked=traced.tracked)

@@ -14,6 +14,7 @@ from typing import Any, cast
 
 from export_pipeline.config.fields import FunctionName
 from export_pipeline.config.settings import Settings
+from export_pipeline.stages.weights import FINETUNE_LOGS
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.loaders import brief
@@ -70,7 +71,7 @@ def write_result(work: Work, folder: Path) -> Work:
     result.mkdir(parents=True, exist_ok=True)
     write = _write_keras if settings.format == "keras" else _write_checkpoint
     source_precision = write(work, result)
-    copy_folder(work.reference / "assets.extra/finetune", result / "assets.extra/finetune")
+    copy_folder(work.reference / FINETUNE_LOGS, result / FINETUNE_LOGS)
     plan = {
         "precision": settings.precision or source_precision,
         "source_precision": source_precision,

@@ -14,6 +14,7 @@ from export_pipeline.config.loading import load_config, settings_from
 from export_pipeline.preprocess.analyse import analyse_all
 from export_pipeline.stages.bundle import bundle
 from export_pipeline.stages.trace import trace
+from export_pipeline.stages.weights import weights
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.loaders import CppModel, LoaderError, PythonModel
@@ -225,6 +226,29 @@ def test_a_model_that_was_traced_wrongly_is_caught_before_bundling(project, tmp_
 
     with pytest.raises(ExportError, match="differs from the live one"):
         bundled(tmp_path, project / "alone", after_tracing=swap, args={"z": ["float32", None]})
+
+
+def scaled():
+    gain = tf.Variable(1.0)
+    return tf.function(lambda z: gain * z, input_signature=[tf.TensorSpec([None], name="z")])
+
+
+def test_a_bundle_holds_the_tuned_weights_and_their_logs(project, tmp_path):
+    (tmp_path / "rows.csv").write_text("z,y\n1,3\n")
+    step = {"data": "rows.csv", "label": "y", "loss": "mse", "steps": 1}
+    steps = [{"finetune": step | {"optimizer": "sgd", "learning_rate": 0.5}}]
+    work = bundled(
+        tmp_path,
+        project / "alone",
+        f"{__name__}:scaled",
+        after_tracing=lambda work: weights(work, tmp_path / "steps"),
+        weights=steps,
+    )
+
+    with CppModel(work.reference) as model:
+        [answer] = model.run("serving_default", {"mass": MASSES}).values()
+    np.testing.assert_allclose(answer, 3 * Z, atol=1e-5)
+    assert list((work.reference / "assets.extra/finetune").iterdir())
 
 
 def save_tf1(folder, build, signature, tag):

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.distribute.sharded_variable import ShardedVariable
 
 from tests.weights.support import Linear
 
@@ -35,5 +36,15 @@ def actor_and_critic(value=1):
     module.act = tf.function(
         lambda x: x @ module.actor.kernel + module.actor.bias + tf.reduce_sum(zeros),
         input_signature=[tf.TensorSpec((None, 1))],
+    )
+    return module
+
+
+def sharded(rows=(3, 2)):
+    module = tf.Module()
+    module.table = ShardedVariable([tf.Variable(tf.zeros((n, 2))) for n in rows])
+    module.serve = tf.function(
+        lambda x: tf.nn.embedding_lookup(module.table, x),
+        input_signature=[tf.TensorSpec([None], tf.int64)],
     )
     return module

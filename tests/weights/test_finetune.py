@@ -112,3 +112,12 @@ def test_tensorboard_reads_the_figures_of_a_classifier(library, tmp_path):
     assert first == pytest.approx(
         {"loss": loss, "accuracy": 0.4, "precision": 1 / 3, "recall": 0.5}
     )
+
+
+def test_a_named_loss_takes_a_sole_named_output_and_refuses_several():
+    weight, data = tf.Variable(0.0), [(np.ones(1), {"y": np.ones(1)})]
+    settings = {"loss": "mse", "optimizer": "sgd", "learning_rate": 0.25, "steps": 1}
+    finetune(lambda x: {"y": weight * x}, data, **settings)
+    assert weight.numpy() == 0.5
+    with pytest.raises(ExportError, match="2 outputs"):
+        finetune(lambda x: {"y": weight * x, "z": x}, data, **settings)

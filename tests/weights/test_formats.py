@@ -18,7 +18,7 @@ from export_pipeline.stages.weights import weights
 from export_pipeline.stages.work import Work
 from tests.weights import builders
 from tests.weights.builders import X
-from tests.weights.support import ask, tf1_checkpoint
+from tests.weights.support import ask, run_steps, stored, tf1_checkpoint
 
 v1 = tf.compat.v1
 NET = "tests.weights.builders:net"
@@ -180,3 +180,19 @@ def test_a_random_start_counts_only_where_it_outlasts_the_steps(tmp_path, traine
     in_part = {"restore": restore["restore"] | {"ignore": "kernel"}}
     assert digest(restore) == digest(restore)
     assert digest(in_part) != digest(in_part)
+
+
+def test_a_sharded_variable_is_restored_into_other_shards_and_back_into_one(tmp_path):
+    rows = np.arange(10, dtype=np.float32).reshape(5, 2)
+    trained = builders.sharded((2, 2, 1))
+    trained.table.assign(rows)
+    steps = [{"restore": {"from": tf.train.Checkpoint(model=trained).save(str(tmp_path / "c"))}}]
+    source = "tests.weights.builders:sharded"
+    work = export(tmp_path, source, [trace, weights], weights=steps)
+    assert ask(work.reference, x=range(5)).tolist() == rows.tolist()
+
+    whole = tf1_checkpoint(tmp_path / "whole", {"table": 0 * rows})
+    back = run_steps(tmp_path, whole, {"restore": {"from": str(work.reference)}})
+    assert stored(back.reference) == {"table": rows.tolist()}
+    with pytest.raises(ExportError, match=r"make up \[4, 2\] in the model"):
+        export(tmp_path, source, [trace, weights], weights=steps, args={"rows": [2, 2]})

@@ -13,6 +13,7 @@ from export_pipeline.transforms import (
     remap_vocabulary,
     transfer_weights,
 )
+from tests.weights import builders
 
 X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(4, 3)
 FAMILIES = {
@@ -215,3 +216,16 @@ def test_a_refused_remap_names_the_variable_and_changes_nothing(mapping, axis, m
         remap_vocabulary(tf.Variable(tf.ones((2, 2))), new, mapping, axis)
     assert "table" in str(refusal.value)
     assert not new.numpy().any()
+
+
+def test_shards_and_mutable_tables_are_transferred_too():
+    old, new = builders.sharded(), builders.sharded()
+    old.table.assign(tf.ones((5, 2)))
+    for module, word in ((old, "kept"), (new, "stale")):
+        module.counts = tf.lookup.experimental.MutableHashTable(tf.string, tf.int32, 0)
+        module.counts.insert([word], [7])
+    transfer_weights(old, new, ignore_weights=["counts"])
+    assert new.serve(np.arange(5)).numpy().tolist() == [[1, 1]] * 5
+    assert new.counts.lookup(["kept", "stale"]).numpy().tolist() == [0, 7]
+    transfer_weights(old, new)
+    assert new.counts.lookup(["kept", "stale"]).numpy().tolist() == [7, 0]

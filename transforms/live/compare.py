@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.keras_types import is_keras
+from export_pipeline.transforms.tracing.paths import is_sharded
 
 _Types = tuple[type, ...]
 _LIBRARIES = {"builtins", "keras", "numpy", "tensorflow", "tf_keras"}
@@ -132,6 +133,8 @@ def _children(value: Any, leaves: _Types) -> dict[tuple[str, Any], tuple[_Route,
     """What `value` holds, by step: (".", attribute) or ("[", index or key)."""
     if isinstance(value, Mapping):
         return {("[", key): (_Route.PUBLIC, value[key]) for key in value}
+    if is_sharded(value):
+        return {(".", "variables"): (_Route.PUBLIC, list(value.variables))}
     if _is_sequence(value):
         fields = getattr(value, "_fields", None)
         return {

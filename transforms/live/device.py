@@ -6,11 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.live.compare import paired_leaves
 from export_pipeline.transforms.live.transfer import transfer_weights
 from export_pipeline.transforms.passes.devices import parse_device
-
-_MUTABLE_TABLES = (tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable)
 
 
 def switch_device(model: Any, build: Callable[[], Any], device: str) -> Any:
@@ -30,8 +27,6 @@ def switch_device(model: Any, build: Callable[[], Any], device: str) -> Any:
         if getattr(model, "built", False) and not getattr(new_model, "built", True):
             new_model.build_from_config(model.get_build_config() or {})
         transfer_weights(model, new_model)
-        for _, old, new in paired_leaves(model, new_model, _MUTABLE_TABLES):
-            new._restore_from_tensors(old._serialize_to_tensors())
     return new_model
 
 

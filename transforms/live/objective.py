@@ -26,6 +26,11 @@ class Objective:
                 f"There is no loss {loss!r}. Name one of Keras: mse, mae, binary_crossentropy, "
                 "sparse_categorical_crossentropy and so on."
             ) from error
+        # A function of the user's own gets the outputs as they come.
+        self._takes_one = not callable(self._loss) or getattr(
+            self._loss, "__module__", ""
+        ).startswith(("keras.", "tf_keras."))
+        outputs = self._sole(outputs)
         kind = getattr(self._loss, "__name__", type(self._loss).__name__).lower()
         self._is_sparse, self._is_binary = "sparse" in kind, "binary" in kind
         self._classifies = "crossentropy" in kind
@@ -41,6 +46,7 @@ class Objective:
             self._options = {"from_logits": self._logits}
 
     def __call__(self, labels: Any, outputs: Any) -> tf.Tensor:
+        labels, outputs = self._sole(labels), self._sole(outputs)
         if tf.is_tensor(outputs) and tf.is_tensor(labels):
             labels = self._fitted(labels, outputs)
         return tf.reduce_mean(self._loss(labels, outputs, **self._options))
@@ -49,13 +55,25 @@ class Objective:
         """A row of (true class, predicted class) for each prediction; none in a regression."""
         if not self._classifies:
             return _NO_CLASSES
-        truth, scores = np.asarray(labels), np.asarray(outputs, np.float32)
+        truth, scores = np.asarray(self._sole(labels)), np.asarray(self._sole(outputs), np.float32)
         if self._is_binary:
             truth, predicted = truth > 0.5, scores > (0 if self._logits else 0.5)
         else:
             truth = truth.argmax(-1) if truth.shape == scores.shape else truth
             predicted = scores.argmax(-1)
         return np.stack([truth.reshape(-1), predicted.reshape(-1)], 1).astype(np.int64)
+
+    def _sole(self, nest: Any) -> Any:
+        """What one of Keras's losses is taken of."""
+        leaves = tf.nest.flatten(nest)
+        if not self._takes_one or not all(map(tf.is_tensor, leaves)):
+            return nest
+        if len(leaves) > 1:
+            raise ExportError(
+                f"There are {len(leaves)} outputs or labels, and this loss takes one. Pass a "
+                "function of all of them: loss=lambda labels, outputs: ..."
+            )
+        return leaves[0]
 
     def _fitted(self, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         """Labels of [n] against outputs of [n, 1] would broadcast to [n, n] without a word."""

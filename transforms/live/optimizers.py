@@ -62,7 +62,7 @@ def _wide(variable: Any) -> type:
 
 
 def name_of(variable: Any) -> str:
-    return getattr(variable, "path", None) or variable.name.removesuffix(":0")
+    return getattr(variable, "path", None) or (variable.name or "").removesuffix(":0")
 
 
 def identity(variable: Any) -> int:

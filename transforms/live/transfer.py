@@ -14,6 +14,9 @@ from export_pipeline.transforms.live.blend import Pair, check_fit, value_for
 from export_pipeline.transforms.live.compare import paired_leaves
 from export_pipeline.transforms.patterns import names_any
 
+_TABLES = (tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable)
+_STATE = (*optimizers.VARIABLES, *_TABLES)
+
 
 def transfer_weights(
     model: Any,
@@ -22,7 +25,7 @@ def transfer_weights(
     new_optimizer: Any = None,
     ignore_weights: Iterable[Any] = (),
 ) -> None:
-    """Copies weights and random state, and with both optimizers their slots and step count.
+    """Copies weights, mutable tables and random state, and with optimizers, slots and step count.
 
     A slot that only one optimizer has is skipped, and an unbuilt `new_optimizer` is built. It keeps
     its own learning rate. `ignore_weights` holds variables or layers of either model, or patterns
@@ -39,17 +42,22 @@ def transfer_weights(
     check_optimizers(optimizer, new_optimizer)
     if getattr(model, "built", False) and not getattr(new_model, "built", True):
         raise ExportError("new_model has no weights yet. Build or call it first.")
-    leaves = paired_leaves(model, new_model, (tf.Variable, keras.random.SeedGenerator))
+    leaves = paired_leaves(model, new_model, (tf.Variable, keras.random.SeedGenerator, *_TABLES))
     pairs = [(path, _state(old), _state(new)) for path, old, new in leaves]
-    wanted = _without(pairs, ignore_weights)
+    kept = _without(pairs, ignore_weights)
+    tables = [pair for pair in kept if isinstance(pair[1], _TABLES)]
+    wanted = [pair for pair in kept if not isinstance(pair[1], _TABLES)]
     check_fit(wanted)
+    _check_tables(tables)
     if optimizer is not None:
         # A tf.Module's own list misses the Keras 3 layers within it.
-        trainable = [new for *_, new in pairs if new.trainable]
+        trainable = [new for *_, new in pairs if getattr(new, "trainable", False)]
         is_layer = is_keras(new_model, "Layer")
         optimizers.build(new_optimizer, new_model.trainable_variables if is_layer else trainable)
         wanted += optimizer_pairs(wanted, optimizer, new_optimizer)
     copy_pairs(wanted)
+    for _, old, new in tables:
+        new._restore_from_tensors(old._serialize_to_tensors())
     if optimizer is not None:
         _copy_python_counters(*map(optimizers.unwrapped, (optimizer, new_optimizer)))
 
@@ -84,6 +92,13 @@ def copy_pairs(pairs: Sequence[Pair]) -> None:
         variable.assign(value)
 
 
+def _check_tables(tables: Sequence[Pair]) -> None:
+    for path, *sides in tables:
+        old, new = ((type(t), t.key_dtype, t.value_dtype, t._value_shape) for t in sides)
+        if old != new:
+            raise ExportError(f"The tables at {path} differ in type or shape. Nothing was changed.")
+
+
 def _copy_python_counters(optimizer: Any, new_optimizer: Any) -> None:
     # Keras 2's Nadam counts its steps a second time, outside any variable.
     if hasattr(optimizer, "_u_product_counter") and hasattr(new_optimizer, "_u_product_counter"):
@@ -99,7 +114,7 @@ def _type_name(model: Any) -> str:
 
 
 def _without(pairs: list[Pair], ignored: Any) -> list[Pair]:
-    alone = isinstance(ignored, (str, *optimizers.VARIABLES))
+    alone = isinstance(ignored, (str, *_STATE))
     left_out: set[str] = set()
     for item in [ignored] if alone else () if ignored is None else ignored:
         found = {pair[0] for pair in pairs if _names(item, pair)}
@@ -114,7 +129,7 @@ def _names(item: Any, pair: Pair) -> bool:
     path, *variables = pair
     if isinstance(item, str):
         return names_any(_slashed(item), map(_slashed, [path, *map(optimizers.name_of, variables)]))
-    held = [item] if isinstance(item, optimizers.VARIABLES) else getattr(item, "variables", ())
+    held = [item] if isinstance(item, _STATE) else getattr(item, "variables", ())
     return bool(set(map(optimizers.identity, held)) & set(map(optimizers.identity, variables)))
 
 

@@ -93,7 +93,7 @@ def _loose_children(value: Any) -> _Children:
             yield str(key) if is_step else None, item
     elif isinstance(value, list | tuple | collections.deque):
         yield from _numbered(value)
-    elif type(value).__name__ in ("ShardedVariable", "ShardedVariableMixin"):
+    elif is_sharded(value):
         yield from _numbered(value.variables)
     elif inspect.ismodule(value) or inspect.isclass(value):
         if _is_users_code(value):
@@ -160,6 +160,10 @@ def _is_function(value: Any) -> bool:
 def _is_variable(value: Any) -> bool:
     is_keras = type(value).__name__ == "Variable" and type(value).__module__.startswith("keras.")
     return is_keras or isinstance(value, tf.Variable)
+
+
+def is_sharded(value: Any) -> bool:
+    return type(value).__name__ in ("ShardedVariable", "ShardedVariableMixin")
 
 
 def _is_optimizer(value: Any) -> bool:

@@ -13,6 +13,7 @@ from export_pipeline.transforms.sources.detect import checkpoints_in, detect
 from export_pipeline.transforms.text import bulleted
 from export_pipeline.transforms.weights.matching import Rules, holds_scope, match, refuse_unmatched
 from export_pipeline.transforms.weights.revision import Revision
+from export_pipeline.transforms.weights.shards import match_shards
 from export_pipeline.transforms.weights.values import Value, weighted_sum
 
 Record = dict[str, Any]
@@ -124,19 +125,19 @@ def _narrowed(target: Target) -> Target:
 def _matched(target: Target, other: Revision) -> tuple[dict[str, Value], Record]:
     """The other's value for each key of the target that it has one for."""
     revision, rules = target.revision, target.rules
-    matching = match(revision.weights, revision.needed, other.weights, rules)
+    matching, stored = match_shards(revision, other, rules)
     unused = matching.unused
     if unused and target.whole and not matching.missing:
         unused = match(target.whole.weights, target.whole.needed, other.weights, rules).unused
     refuse_unmatched(matching.missing, unused, other.path)
-    values = {key: other.values[stored] for key, stored in matching.pairs.items()}
+    values = {key: stored.values[theirs] for key, theirs in matching.pairs.items()}
     misfits = [key for key, value in values.items() if not _fits(target, key, value)]
     if refused := [
         k for k in misfits if revision.weights[k].role == "weight" or k in revision.needed
     ]:
         lines = (
             f"{revision.weights[key].label} is {_described(revision.values[key])}, and "
-            f"{other.weights[matching.pairs[key]].label} is {_described(values[key])}"
+            f"{stored.weights[matching.pairs[key]].label} is {_described(values[key])}"
             for key in refused
         )
         raise ExportError(
@@ -150,7 +151,7 @@ def _matched(target: Target, other: Revision) -> tuple[dict[str, Value], Record]
     return values, {
         "changed": len(values),
         "ignored": [weight.label for weight in matching.ignored],
-        "slots": sum(other.weights[key].role == "slot" for key in taken),
+        "slots": sum(stored.weights[key].role == "slot" for key in taken),
         "slots_left_behind": sum(
             weight.role == "slot" and key not in taken and weight.owner in taken
             for key, weight in other.weights.items()
