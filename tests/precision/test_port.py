@@ -23,6 +23,7 @@ from tests.precision.models import (
     save,
     served_types,
     stored_dtypes,
+    tf1,
 )
 
 TABLE, KERNEL, BIAS = normal(50, 70), normal(70, 9), normal(9) / 100
@@ -83,6 +84,29 @@ def test_a_port_can_be_wrapped_saved_and_ported_again(source, tmp_path, precisio
     port_model(tmp_path / "wrapped", tmp_path / "again", "float16")
     assert stored_dtypes(tmp_path / "again")["inner/kernel"] == "float16"
     assert_answers(tmp_path / "again", IDS, 2 * WANTED, TOLERANCE[precision])
+
+
+@pytest.fixture(scope="module")
+def two_layers(tmp_path_factory):
+    folder, x = tmp_path_factory.mktemp("two_layers"), normal(2, 50)
+    save(folder / "source", lambda m, x: x @ m.first @ m.second, x, first=TABLE, second=KERNEL)
+    port_model(folder / "source", folder / "port", "float16")
+    return folder / "port", x, x @ TABLE @ KERNEL
+
+
+def test_a_port_with_several_widened_weights_can_be_saved_again(two_layers, tmp_path):
+    port, x, wanted = two_layers
+    loaded = tf.saved_model.load(port)
+    tf.saved_model.save(loaded, tmp_path, loaded.signatures)
+    assert_answers(tmp_path, x, wanted, TOLERANCE["float16"])
+
+
+def test_a_port_loads_in_graph_mode(two_layers):
+    port, x, wanted = two_layers
+    with tf.Graph().as_default(), tf1.Session() as session:
+        y = tf.saved_model.load(port).signatures["serving_default"](x=tf.constant(x))["y"]
+        session.run([tf1.global_variables_initializer(), tf1.tables_initializer()])
+        np.testing.assert_allclose(session.run(y), wanted, atol=TOLERANCE["float16"])
 
 
 def test_a_port_loads_where_this_project_cannot_be_imported(source, tmp_path):
@@ -207,6 +231,28 @@ def test_awkward_weights_get_a_right_result_and_a_reason(awkward, tmp_path, prec
         for column, exact in zip(got.T, wanted.T, strict=True):
             scale = np.abs(exact[np.isfinite(exact)]).max(initial=0)
             np.testing.assert_allclose(column, exact, rtol=0, atol=scale / 250)
+
+
+def test_statistics_and_ids_stay_float32_but_a_table_of_centres_does_not(tmp_path):
+    ids = np.arange(5000, dtype=np.float32)
+    state = {"centres": normal(100, 50), "image": normal(100, 50), "mean": normal(5000)}
+    state |= {"variance": ids + 1, "ids": ids, "edges": ids}
+
+    def serve(m, x):
+        scale = tf.math.rsqrt(tf.reshape(m.variance, [1, -1]) + 1e-3)
+        parts = [
+            tf.square(x[0] - m.centres),
+            (x[0] - m.image) / 2,
+            x[0] * scale - m.mean * scale,
+            tf.cast(tf.gather(m.ids, tf.cast(x, tf.int32)), tf.int32),
+            tf.searchsorted(m.edges, x),
+        ]
+        return tf.stack([tf.cast(tf.reduce_sum(part), tf.float32) for part in parts])
+
+    source = save(tmp_path / "source", serve, ids, **state)
+    plans = by_path(port_model(source, tmp_path / "port", "int8"))
+    assert plans.keys() == state.keys()
+    assert [path for path, plan in plans.items() if plan.storage != "float32"] == ["centres"]
 
 
 def test_int8_blocks_run_along_the_summed_axis(tmp_path):

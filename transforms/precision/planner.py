@@ -150,14 +150,15 @@ class Planner:
 
     def _groups(self, keys: list[str]) -> Iterator[list[str]]:
         """Weights that pass through one argument of one function must share a type in memory."""
-        groups: list[tuple[list[str], set[Place]]] = []
+        groups = {key: [key] for key in keys}
+        first_at: dict[Place, str] = {}
         for key in keys:
-            members, places = [key], set(self._usages[key].flow.places)
-            for other in [group for group in groups if not places.isdisjoint(group[1])]:
-                groups.remove(other)
-                members, places = other[0] + members, other[1] | places
-            groups.append((members, places))
-        return (members for members, _ in groups)
+            for place in self._usages[key].flow.places:
+                ours, theirs = groups[key], groups[first_at.setdefault(place, key)]
+                if ours is not theirs:
+                    theirs += ours
+                    groups |= dict.fromkeys(ours, theirs)
+        return (group for key, group in groups.items() if key == group[0])
 
     def _narrow_in_memory(
         self, group: list[TensorPlan], painter: Painter | None

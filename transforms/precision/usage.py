@@ -1,5 +1,7 @@
 """What serving does with a weight, which decides how it may be stored."""
 
+import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import tensorflow as tf
@@ -22,6 +24,9 @@ PRODUCTS = frozenset(
 """The ops that sum products: where the time goes, and where narrow inputs pay."""
 
 _ROOTS = ("Sqrt", "Rsqrt")
+_SEARCHES = ("LowerBound", "UpperBound")
+_RESHAPES = frozenset({"Identity", "Reshape", "ExpandDims", "Squeeze"})
+_PICKS = _RESHAPES | GATHERS | {"StridedSlice", "Round"}
 _BOOKKEEPING = {*SHAPES, "VarIsInitializedOp", "IsVariableInitialized", "DisableCopyOnRead"}
 
 
@@ -45,9 +50,14 @@ class Usage:
         for use in self.flow.uses:
             if may_write(self.program, use):
                 return f"serving can write to it ({use.node.op})"
-        if any(map(_normalises, self.flow.uses)):
-            return "a normalisation statistic"
         sizes = [size for size in self.shape if size != 1]
+        uses = [later for use in self.flow.uses for later in _past(use, _RESHAPES)]
+        # A large matrix that is only subtracted is a table of centres, and no mean.
+        may_be_mean = len(sizes) < 2 or math.prod(sizes) <= SMALL_VECTOR
+        if any(_scales(use) or _centres(use, may_be_mean) for use in uses):
+            return "a normalisation statistic"
+        if any(_is_discrete(later) for use in self.flow.uses for later in _past(use, _PICKS)):
+            return "its values are ids or boundaries, which must stay exact"
         multiplied = any(use.node.op in PRODUCTS or gathers_rows(use) for use in self.flow.uses)
         if 0 in sizes:
             return "empty"
@@ -70,14 +80,42 @@ def gathers_rows(use: Use) -> bool:
     return node.op != "GatherV2" or body.constant(body.inputs(node)[2]) == 0
 
 
-def _normalises(use: Use) -> bool:
-    """Whether it is a mean that is subtracted, a divisor, or a variance on its way to a root."""
-    body, node, position = use
-    if node.op.startswith("FusedBatchNorm") or node.op in ("Sub", "RealDiv"):
+def _readers(use: Use) -> list[Use]:
+    return [Use(use.body, *reader) for reader in use.body.readers(Ref(use.node.name))]
+
+
+def _past(use: Use, skipped: Collection[str]) -> list[Use]:
+    """The uses that a value reaches once it has gone through any of these ops."""
+    if use.node.op in skipped and use.position == 0:
+        return [later for reader in _readers(use) for later in _past(reader, skipped)]
+    return [use]
+
+
+def _scales(use: Use) -> bool:
+    """Whether it is a divisor, a variance on its way to a root, or a batch norm's input."""
+    _, node, position = use
+    if node.op.startswith("FusedBatchNorm") or node.op == "RealDiv":
         return position > 0
-    if node.op in ("Add", "AddV2", "Maximum"):
-        return any(reader.op in _ROOTS for reader, _ in body.readers(Ref(node.name)))
-    return node.op in _ROOTS
+    roots = _readers(use) if node.op in ("Add", "AddV2", "Maximum") else [use]
+    return any(root.node.op in _ROOTS for root in roots)
+
+
+def _centres(use: Use, may_be_mean: bool) -> bool:
+    """Whether it is subtracted as a mean is. An unfused batch norm scales its mean first."""
+    if may_be_mean and use.node.op == "Mul":
+        return any(_is_subtracted(reader) for reader in _readers(use))
+    return _is_subtracted(use) and (may_be_mean or "RealDiv" in (r.node.op for r in _readers(use)))
+
+
+def _is_subtracted(use: Use) -> bool:
+    return use.node.op == "Sub" and use.position == 1
+
+
+def _is_discrete(use: Use) -> bool:
+    _, node, position = use
+    if node.op == "Cast":
+        return tf.as_dtype(ops.attr(node, "DstT").type).is_integer
+    return node.op in _SEARCHES and position == 0
 
 
 def _summed_axes(use: Use, rank: int) -> tuple[int, int] | None:

@@ -7,6 +7,9 @@ is loaded and saved again stores its variables as ordinary float32.
 
 The helper has to be a resource. Save functions on the variable itself load well, but a second
 save of that model is silently unloadable; a plain user object cannot be saved again at all.
+
+Loaded in graph mode, the helpers run with `tables_initializer()`. TF1's initializers raise on a
+variable or a resource that has none of its own, so each gets one that does nothing.
 """
 
 import collections
@@ -23,8 +26,9 @@ from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.precision.decoding import Nodes, decode
 from export_pipeline.transforms.precision.plan import Plan, TensorPlan
 from export_pipeline.transforms.savedmodel.draft import Draft
-from export_pipeline.transforms.savedmodel.objects import WIDENER, Objects, Stored
+from export_pipeline.transforms.savedmodel.objects import GENERIC, WIDENER, Objects, Stored
 
+_RESOURCE_METHODS = ("_create_resource", "_initialize")
 FullArgSpec = collections.namedtuple(
     "FullArgSpec", "args varargs varkw defaults kwonlyargs kwonlydefaults annotations"
 )
@@ -36,29 +40,31 @@ def add_wideners(draft: Draft, objects: Objects, plan: Plan) -> None:
     if not tensors:
         return
     create = _create_function(draft, objects)
-    shared: dict[str, tuple[int, str]] = {}
+    no_ops = objects.add(user_object=GENERIC | {"identifier": "trackable_list_wrapper"})
+    skips: dict[str, str] = {}
     for number, tensor in enumerate(tensors):
         keys = {key.partition(ATTRIBUTES)[2]: key for key in tensor.stored()}
         specs = {name: tf.TensorSpec(None, tensor.stored()[key][0]) for name, key in keys.items()}
-        if tensor.storage not in shared:
-            shared[tensor.storage] = (
-                _save_function(draft, objects, specs),
-                _skip_function(draft, specs),
-            )
-        save, skip = shared[tensor.storage]
-        restore = _restore_function(draft, objects, tensor, specs, variables[tensor.key], skip)
-        functions = {"save_function": save, "restore_function": restore}
+        if tensor.storage not in skips:
+            skips[tensor.storage] = _skip_function(draft, specs)
+        variable, skip = variables[tensor.key], skips[tensor.storage]
+        functions = {
+            # `tf.saved_model.save` fails on two objects that share a save function.
+            "save_function": _save_function(draft, objects, specs),
+            "restore_function": _restore_function(draft, objects, tensor, specs, variable, skip),
+        }
         widener = objects.add(
             0,
             f"{WIDENER}_{number}",
             resource={},
-            children=[{"local_name": "_create_resource", "node_id": create}],
+            children=[{"local_name": name, "node_id": create} for name in _RESOURCE_METHODS],
             saveable_objects={".TENSORS": functions},
         )
-        full_name = objects.stored[variables[tensor.key]].attributes[0].full_name
+        full_name = objects.stored[variable].attributes[0].full_name
         # The loader still wants to find the variable in the checkpoint, with nothing to restore.
-        objects.stored[variables[tensor.key]] = Stored()
-        objects.nodes[variables[tensor.key]].ClearField("saveable_objects")
+        objects.stored[variable] = Stored()
+        objects.nodes[variable].ClearField("saveable_objects")
+        objects.nodes[variable].children.add(local_name="_initializer_op", node_id=no_ops)
         objects.stored[widener] = Stored(
             attributes=[
                 {"name": name, "checkpoint_key": key, "full_name": full_name}
@@ -107,8 +113,9 @@ def _restore_function(
         then_branch=ops.function_value(widen.name),
         else_branch=ops.function_value(skip),
     )
-    _returns(body, [], branch)
-    return _expose(objects, body, dict(specs), None, [variable])
+    # In graph mode a call is run only for the sake of its result.
+    _returns(body, [branch], branch)
+    return _expose(objects, body, dict(specs), tf.TensorSpec([], tf.bool), [variable])
 
 
 def _skip_function(draft: Draft, specs: Mapping[str, tf.TensorSpec]) -> str:

@@ -62,6 +62,7 @@ class Objects:
                     (functions,) = widener.saveable_objects.values()
                     (variable,) = self._bound(self.nodes[functions.restore_function])
                     self.stored[variable] = Stored(attributes=record.attributes[:1])
+                    self.nodes[variable].ClearField("children")
                 widener.user_object.SetInParent()
                 node.children.remove(child)
 
