@@ -71,8 +71,10 @@ def _gate(work: Work, result: Path) -> Report:
     source_precision, precision = plan.get("source_precision"), plan.get("precision")
     if settings.verify == "outputs" and precision in ("int8", "auto") and not settings.samples:
         _ask_for_samples(work, result)
-    # A source that is partly narrow already still changes if more of it is narrowed.
-    changes = precision == source_precision and _narrows(plan)
+    # A source that is partly narrow already still changes if other parts of it are narrowed.
+    changes = precision == source_precision != "float32" and (
+        plan.get("ops") or _rounds_anew(work.reference, result)
+    )
     limits = Limits.of(settings, None if changes else source_precision, precision)
     live = None
     if work.live_answers and work.traced:
@@ -93,6 +95,13 @@ def _gate(work: Work, result: Path) -> Report:
     if report.failures:
         raise _refusal(work, result, report)
     return report
+
+
+def _rounds_anew(source: Path, result: Path) -> bool:
+    """Whether the result stores a weight narrow in a way that the source does not."""
+    before, after = SavedModel(source).checkpoint, SavedModel(result).checkpoint
+    old = before.encodings if before else {}
+    return bool(after and any(old.get(key) != new for key, new in after.encodings.items()))
 
 
 def _narrows(plan: dict[str, Any]) -> bool:

@@ -8,6 +8,7 @@ from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.check import Live, Trial, check
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.live import record_live_answers
+from export_pipeline.transforms.gate.subject import Subject
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from tests.gate.models import (
     IDS,
@@ -306,3 +307,10 @@ def test_a_much_slower_result_passes_with_a_warning(double, tmp_path):
     report = check(Trial(double, save(tmp_path, traced(laborious, X))))
     assert not report.failures
     assert "slower than the source" in report.warnings[0]
+
+
+def test_a_host_that_became_busy_is_no_reason_to_warn(double, copy, monkeypatch):
+    timings = iter([1.0, 9.0, 9.0, 9.0])
+    monkeypatch.setattr(Subject, "milliseconds", lambda *_, **__: next(timings))
+    report = check(Trial(double, copy))
+    assert (report.latency.source_ms, report.latency.result_ms, report.warnings) == (9, 9, [])

@@ -8,7 +8,7 @@ from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 from export_pipeline.config.settings import Settings
 from export_pipeline.stages.port import port
-from export_pipeline.stages.verify import verify
+from export_pipeline.stages.verify import verify, verify_existing
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError
 from tests.gate.models import (
@@ -89,6 +89,21 @@ def test_a_port_that_is_wrong_on_purpose_is_refused(classifier, tmp_path):
     work = Work(wrong.settings, reference=classifier, result=wrong.result, notes=wrong.notes)
     with pytest.raises(ExportError, match=r"over the limit of 0\.01"):
         verify(work, tmp_path)
+
+
+@pytest.mark.parametrize("gate", [verify, verify_existing])
+def test_making_a_half_model_mixed_is_a_change_of_precision(tmp_path, gate):
+    module = tf.Module()
+    module.kernel = tf.Variable(classifier_weights().astype(np.float16))
+
+    def serve(rows):
+        return {"y": tf.cast(tf.exp(tf.cast(rows, tf.float16) @ module.kernel / 9), tf.float32)}
+
+    serve = tf.function(serve, input_signature=[tf.TensorSpec([None, 64])])
+    tf.saved_model.save(module, tmp_path / "half", serve)
+    work = ported(tmp_path / "half", tmp_path, precision="mixed_float16")
+    figure = gate(work, tmp_path).notes["gate"]["outputs"][0]
+    assert 1e-5 < figure["error"] < figure["error_limit"] == 0.05
 
 
 def test_int8_asks_for_samples(classifier, tmp_path):

@@ -158,14 +158,18 @@ class _Check:
     def _time(self, result: Subject) -> None:
         if not (call := self._timed_call()) or not self._source_ms:
             return
-        # A busy moment makes any model look slow, so a bad first figure is measured again.
-        for thoroughly in (False, True):
-            if not (result_ms := result.milliseconds(call, thoroughly)):
-                return
-            self._report.latency = Latency(call.signature, call.rows, self._source_ms, result_ms)
-            if not (warnings := self._report.latency.warnings()):
-                return
-        self._report.warnings += warnings
+        if not (result_ms := result.milliseconds(call)):
+            return
+        latency = Latency(call.signature, call.rows, self._source_ms, result_ms)
+        if latency.warnings():
+            # The host may have become busy since the source was timed, so both are timed again.
+            result_ms = result.milliseconds(call, thoroughly=True) or result_ms
+            result.unload()
+            source_ms = self._source.milliseconds(call, thoroughly=True) or self._source_ms
+            self._source.unload()
+            latency = Latency(call.signature, call.rows, source_ms, result_ms)
+        self._report.latency = latency
+        self._report.warnings += latency.warnings()
 
     def _run_python(self, result: Subject) -> None:
         """The source's answers from the C++ loader serve here too, until they show a fault."""

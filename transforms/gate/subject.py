@@ -109,8 +109,9 @@ class Subject:
         return answer
 
     def milliseconds(self, call: "Call", thoroughly: bool = False) -> float | None:
-        """The C++ loader's best time for a call of this form. Earlier calls count as runs."""
+        """The C++ loader's best time for a call of this form. Calls since its load count too."""
         enough = _THOROUGH_TIMING if thoroughly else _QUICK_TIMING
+        self.load("cpp")
         times = self._seconds["cpp", call.form]
         while not any(len(times) >= n and sum(times[1:]) >= s for n, s in enough):
             if isinstance(self.attempt(call), LoaderError):
@@ -141,6 +142,7 @@ class Subject:
             if self._loader == "python" and self._weight_bytes() > _WORTH_COLLECTING:
                 gc.collect()
         self._loaded, self._used = None, False
+        self._seconds.clear()
 
     def __enter__(self) -> Self:
         return self
