@@ -14,8 +14,10 @@ from export_pipeline.transforms.precision.auto import Search
 from export_pipeline.transforms.precision.plan import Plan
 from export_pipeline.transforms.precision.planner import Planner
 from export_pipeline.transforms.precision.port import Port
+from export_pipeline.transforms.precision.ranking import Ranking
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.writing import copy_folder
+from export_pipeline.transforms.weights.inventory import second_moments
 
 _MODEL_PARTS = ("saved_model.pb", "saved_model.pbtxt", "variables", "assets")
 
@@ -64,7 +66,8 @@ def _search(
         )
     calls = make_calls(SavedModel(recipe.source), settings.samples, settings.label, work.signatures)
     limits = Limits.of(settings, planner.source_precision, "auto")
-    return Search(recipe, planner, limits, scratch).run(calls)
+    ranking = Ranking(planner, second_moments(planner.draft.model.checkpoint))
+    return Search(recipe, ranking, limits, scratch).run(calls)
 
 
 def _forget_stale_extras(work: Work, result: Path) -> None:

@@ -12,8 +12,11 @@ from export_pipeline import ExportError
 from export_pipeline.config.settings import Settings
 from export_pipeline.stages.port import port
 from export_pipeline.stages.work import Work
+from export_pipeline.transforms.checkpoint.names import variable_key
 from export_pipeline.transforms.precision import ladder
 from export_pipeline.transforms.precision.ladder import Option, Upgrade
+from export_pipeline.transforms.precision.port import Port
+from export_pipeline.transforms.precision.ranking import Ranking
 from tests.precision.models import assert_answers, normal, save
 
 
@@ -39,7 +42,7 @@ def test_the_search_passes_in_logarithmic_trials(count, culprits):
 
 def test_climbing_ends_at_the_top_if_nothing_passes():
     assert ladder.climb(rungs(100), [], lambda _: False) == rungs(100)
-    assert 40 <= len(ladder.climb(rungs(100), [], lambda taken: len(taken) >= 40)) <= 80
+    assert ladder.climb(rungs(100), [], lambda taken: len(taken) >= 40) == rungs(40)
 
 
 def test_ranking_prefers_error_removed_for_each_byte():
@@ -97,3 +100,15 @@ def test_rows_that_the_search_did_not_see_can_overrule_it(spiky, tmp_path):
 def test_auto_asks_for_samples(spiky, tmp_path):
     with pytest.raises(ExportError, match="needs samples"):
         run_auto(spiky[0], tmp_path)
+
+
+def test_second_moments_weight_the_error_if_every_weight_has_them(tmp_path):
+    w, x, ones = normal(8, 8), normal(1, 8), np.ones((8, 8), np.float32)
+    save(tmp_path, lambda m, x: x @ m.a @ m.b, x, a=w, b=w, low=ones, high=9 * ones, none=0 * ones)
+    a, b, low, high, none = map(variable_key, ["a", "b", "low", "high", "none"])
+    planner, _ = Port(tmp_path, "auto").prepare()
+    options = Ranking(planner, {a: low, b: high}).options
+    error = np.linalg.norm(w.astype(np.float16) - w)
+    assert [options[key][1].error for key in (a, b)] == pytest.approx([error, 3 * error], rel=1e-5)
+    for slots in ({a: low}, {a: low, b: none}):
+        assert Ranking(planner, slots).measure == "relative error"

@@ -148,6 +148,6 @@ def _unblocked(blocks: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
 def _cast(values: np.ndarray, dtype: tf.DType) -> np.ndarray:
     if tf.float16 not in (dtype, tf.as_dtype(values.dtype)):
         return values.astype(dtype.as_numpy_dtype, copy=False)
-    # NumPy's float16 casts are several times slower than TensorFlow's.
+    # NumPy's float16 casts are several times slower than this op, and `tf.cast` copies more.
     with tf.device("/CPU:0"):
-        return np.asarray(tf.cast(values, dtype))
+        return np.asarray(memoryview(tf.raw_ops.Cast(x=values, DstT=dtype)))

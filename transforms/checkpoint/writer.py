@@ -19,6 +19,7 @@ from export_pipeline.transforms.checkpoint.table import write_table
 from export_pipeline.transforms.progress import Progress
 
 THREADS = 2
+_WORTH_FLUSHING = 256 * 1024
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,7 @@ def _write(
             while data.size:
                 count = os.pwrite(descriptor, data.data, offsets[key] + written[key])
                 data, written[key] = data[count:], written[key] + count
+            _start_flushing(descriptor, offsets[key] + written[key] - chunk.nbytes, chunk.nbytes)
             progress.advance(chunk.nbytes)
     entries = {}
     for output in stream.outputs:
@@ -121,3 +123,9 @@ def _write(
         )
         entries[output.key.encode()] = entry.SerializeToString()
     return entries
+
+
+def _start_flushing(descriptor: int, offset: int, size: int) -> None:
+    """Has the disk work while we compute. On Linux, this advice starts the write of dirty pages."""
+    if size >= _WORTH_FLUSHING and hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)

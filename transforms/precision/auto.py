@@ -3,14 +3,11 @@
 import itertools
 import math
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from export_pipeline.transforms.checkpoint.encoding import Tap, stored_bytes
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.calls import Call
 from export_pipeline.transforms.gate.compare import Verdict, compare
@@ -18,12 +15,12 @@ from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.loaders import LoaderError
 from export_pipeline.transforms.gate.signatures import Arrays, endpoints
 from export_pipeline.transforms.gate.subject import LOADER_NAMES, Subject
-from export_pipeline.transforms.precision import ladder, survey
+from export_pipeline.transforms.precision import ladder
 from export_pipeline.transforms.precision.apply import apply_plan
-from export_pipeline.transforms.precision.ladder import Option, Upgrade
+from export_pipeline.transforms.precision.ladder import Upgrade
 from export_pipeline.transforms.precision.plan import Plan
-from export_pipeline.transforms.precision.planner import Planner
 from export_pipeline.transforms.precision.port import Port
+from export_pipeline.transforms.precision.ranking import Ranking
 
 _Asked = list[tuple[Call, Arrays]]
 """Calls, each with the source's answer."""
@@ -32,11 +29,9 @@ _Asked = list[tuple[Call, Arrays]]
 class Search:
     """Searches on half of the calls, and confirms on the other half. Trials go in `scratch`."""
 
-    def __init__(self, port: Port, planner: Planner, limits: Limits, scratch: Path) -> None:
-        self._port, self._planner, self._limits, self._scratch = port, planner, limits, scratch
-        sizes = {key: planner.draft.weights[key].tensor.stored_bytes for key in planner.candidates}
-        self._options = survey.for_each("ranking", sizes, self._options_of)
-        self._ladder = ladder.rank_upgrades(dict(sorted(self._options.items())))
+    def __init__(self, port: Port, ranking: Ranking, limits: Limits, scratch: Path) -> None:
+        self._port, self._ranking, self._limits, self._scratch = port, ranking, limits, scratch
+        self._ladder = ladder.rank_upgrades(ranking.options)
         self._trials: list[dict[str, Any]] = []
 
     def run(self, calls: Sequence[Call]) -> tuple[Plan, dict[str, Any]]:
@@ -46,42 +41,13 @@ class Search:
         taken = found
         if unseen:
             taken = ladder.climb(self._ladder, found, lambda t: self._passes(t, searched, unseen))
-        return self._plan(taken), {
+        return self._ranking.plan(taken), {
+            "ranked_by": self._ranking.measure,
             "searched_rows": sum(call.rows for call, _ in searched),
             "confirmed_rows": sum(call.rows for call, _ in unseen),
             "upgrades_added_to_confirm": len(taken) - len(found),
             "trials": self._trials,
         }
-
-    def _options_of(self, key: str) -> list[Option]:
-        """From the smallest. One that is no smaller than the next is left out."""
-        draft = self._planner.draft
-        options = [Option("float32", 4 * draft.weights[key].tensor.size, 0.0)]
-        for storage in ("float16", "int8"):
-            encoding = self._planner.encoding(key, storage)
-            if not isinstance(encoding, str) and stored_bytes(encoding) < options[0].bytes:
-                error = _typical_error(
-                    draft.chunks(key), survey.rounded(encoding, draft.chunks(key))
-                )
-                options.insert(0, Option(storage, stored_bytes(encoding), error))
-        return options
-
-    def _plan(self, taken: Sequence[Upgrade]) -> Plan:
-        upgraded, choices = ladder.best_of(taken), {}
-        for key, options in self._options.items():
-            chosen = upgraded.get(key, options[0])
-            if key in upgraded:
-                below = options[options.index(chosen) - 1]
-                why = (
-                    f"{below.storage} rounds it by {below.error:.2g} of a typical value, and "
-                    "widening it was among the cheapest ways to pass the gate"
-                )
-            elif len(options) == 1:
-                why = str(self._planner.encoding(key, "float16"))
-            else:
-                why = f"the gate passes with it rounded by {chosen.error:.2g} of a typical value"
-            choices[key] = chosen.storage, why
-        return self._planner.plan("auto", choices)
 
     def _ask_source(self, calls: Sequence[Call]) -> tuple[_Asked, _Asked]:
         with Subject.source(self._port.source, self._port.signatures) as source:
@@ -104,7 +70,7 @@ class Search:
 
     def _passes(self, taken: Sequence[Upgrade], *groups: _Asked) -> bool:
         """Whether a port passes on the last group alone, and on all groups together."""
-        plan, asked = self._plan(taken), [pair for group in groups for pair in group]
+        plan, asked = self._ranking.plan(taken), [pair for group in groups for pair in group]
         apply_plan(self._port.prepare()[0].draft, plan, self._scratch)
         with Subject.result(self._scratch, self._port.device is not None) as result:
             answers = result.answer([call for call, _ in asked])
@@ -154,18 +120,3 @@ def _halves(call: Call, calls: Sequence[Call], source: Subject) -> Iterator[Call
             labels=None if call.labels is None else call.labels[rows],
             rows=len(range(call.rows)[rows]),
         )
-
-
-def _typical_error(exact: Iterable[np.ndarray], approximate: Iterable[np.ndarray]) -> float:
-    """The RMS rounding error over the median magnitude.
-
-    Outliers are what ruins int8. Measured against the RMS value, they would hide their own harm.
-    """
-    other, noise, count, medians = Tap(approximate), 0.0, 0, []
-    for chunk in exact:
-        values = chunk.astype(np.float32, copy=False)
-        noise += float(np.square(other.take(values.size) - values, dtype=np.float64).sum())
-        count += values.size
-        if (sizes := np.abs(values[values != 0])).size:
-            medians.append(np.median(sizes[:: 1 + sizes.size // 4096]))
-    return math.sqrt(noise / count) / float(np.median(medians)) if medians else 0.0

@@ -66,9 +66,13 @@ def fewest_upgrades(ladder: Sequence[Upgrade], passes: Passes) -> list[Upgrade]:
 
 
 def climb(ladder: Sequence[Upgrade], taken: Sequence[Upgrade], passes: Passes) -> list[Upgrade]:
-    """Adds upgrades to `taken`, in strides that double, until a trial passes or none is left."""
+    """Adds to `taken` the fewest further upgrades that pass, or all. Usually that is none or few."""
     rest = [upgrade for upgrade in ladder if upgrade not in taken]
-    count, stride = 0, max(1, len(ladder) // 32)
-    while count < len(rest) and not passes([*taken, *rest[:count]]):
-        count, stride = count + stride, stride * 2
-    return [*taken, *rest[:count]]
+
+    def enough(count: int) -> bool:
+        return passes([*taken, *rest[:count]])
+
+    least, most = 0, 0
+    while most < len(rest) and not enough(most):
+        least, most = most + 1, min(2 * most + 1, len(rest))
+    return [*taken, *rest[: bisect.bisect_left(range(most), True, lo=least, key=enough)]]

@@ -15,7 +15,7 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 
 from export_pipeline.transforms.checkpoint.names import ATTRIBUTES, VARIABLE_VALUE, object_path
 from export_pipeline.transforms.checkpoint.reader import Checkpoint, Tensor
-from export_pipeline.transforms.slots import slot_name
+from export_pipeline.transforms.slots import SECOND_MOMENT, slot_name
 
 Role = Literal["weight", "slot", "optimizer", "counter"]
 
@@ -77,6 +77,12 @@ def inventory(checkpoint: Checkpoint) -> dict[str, Weight]:
         else weight
         for key, weight in weights.items()
     }
+
+
+def second_moments(checkpoint: Checkpoint | None) -> dict[str, str]:
+    """For each weight that has one, the key of its slot of mean squared gradients."""
+    stored = inventory(checkpoint) if checkpoint else {}
+    return {w.owner: key for key, w in stored.items() if w.owner and w.slot == SECOND_MOMENT}
 
 
 def _is_counter(weight: Weight, tensor: Tensor) -> bool:
