@@ -25,11 +25,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     sentiment.add_options(parser)
     parser.add_argument("--precisions", nargs="+", default=[*STORED, *MIXED])
     parser.add_argument("--mixed_rows", type=int, default=32, help="without bfloat16 hardware")
+    parser.add_argument("--folder", type=Path, help="keeps the exports there, for the next run")
     options = parser.parse_args(argv)
     rows = sentiment.Sentences.read(options.sst2)
     has_bfloat16 = bool({"avx512_bf16", "amx_bf16"} & set(cpu_flags()))
     with tempfile.TemporaryDirectory() as name:
-        models = _export_all(options.builder, options.precisions, rows, Path(name))
+        models = _export_all(
+            options.builder, options.precisions, rows, options.folder or Path(name)
+        )
         exact, quality = rows.logits(models["float32"]), {}
         for precision, folder in models.items():
             count = options.mixed_rows if precision in MIXED and not has_bfloat16 else len(exact)
@@ -62,8 +65,8 @@ def _export_all(
             keys |= {"samples": rows.save(folder / "rows.npz"), "max_error": 0.02}
         result = sentiment.export(source, folder / precision, **keys)
         models[precision] = Path(result["path"])
-        if precision == "auto":
-            print(f"auto with max_error 0.02: {len(result['plan']['search']['trials'])} trials")
+        if search := result.get("plan", {}).get("search"):
+            print(f"auto with max_error 0.02: {len(search['trials'])} trials")
     return models
 
 

@@ -66,7 +66,7 @@ def fewest_upgrades(ladder: Sequence[Upgrade], passes: Passes) -> list[Upgrade]:
 
 
 def climb(ladder: Sequence[Upgrade], taken: Sequence[Upgrade], passes: Passes) -> list[Upgrade]:
-    """Adds to `taken` the fewest further upgrades that pass, or all. Usually that is none or few."""
+    """Adds to `taken` the fewest further upgrades that pass: usually few, at worst all."""
     rest = [upgrade for upgrade in ladder if upgrade not in taken]
 
     def enough(count: int) -> bool:
