@@ -31,6 +31,20 @@ def test_one_step_of_gradient_descent(model, tmp_path, step):
     assert ask(work.reference, x=[[0.0], [1.0]]).tolist() == [[0.5], [2.5]]
 
 
+def test_a_model_with_a_loop(tmp_path, step):
+    module = Linear(2, width=1)
+
+    @tf.function(input_signature=[tf.TensorSpec((None, 1))])
+    def looped(x):
+        for _ in tf.range(tf.minimum(1, tf.size(x))):
+            x = x @ module.dense.kernel + module.dense.bias
+        return x
+
+    tf.saved_model.save(module, str(tmp_path / "model"), looped)
+    work = run_steps(tmp_path, tmp_path / "model", {"finetune": step})
+    assert ask(work.reference, x=[[0.0], [1.0]]).tolist() == [[0.5], [1.5]]
+
+
 def test_a_tf1_model(tmp_path, step):
     with tf.Graph().as_default(), v1.Session() as session:
         x = v1.placeholder(tf.float32, [None, 1])

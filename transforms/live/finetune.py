@@ -151,8 +151,18 @@ class _Trainer:
         self._state = list({optimizers.identity(v): v for v in held + self._variables}.values())
         self._optimizer = _optimizer(training)
         optimizers.build(self._optimizer, self._variables)
-        self.gradients = tf.function(self._gradients, reduce_retracing=True)
+        self._find_gradients = tf.function(self._gradients, reduce_retracing=True)
         self.apply = tf.function(self._apply, reduce_retracing=True, autograph=False)
+
+    def gradients(self, inputs: Any, labels: Any) -> tuple[tf.Tensor, Any, list[Any]]:
+        try:
+            return self._find_gradients(inputs, labels)
+        except ValueError as error:
+            if "without handle data" not in str(error):
+                raise
+        # TensorFlow differentiates a loaded model's loops, such as an LSTM's, only eagerly.
+        self._find_gradients = self._gradients
+        return self._gradients(inputs, labels)
 
     def snapshot(self) -> list[tf.Tensor]:
         # A variable copies its buffer before writing to one that a tensor shares.

@@ -92,10 +92,10 @@ class Editable:
         Returns False, and changes nothing, if some op on the way cannot pass anything down.
         """
         running = runners(self.program, self.reach)
-        bodies, nodes, pending = {}, {}, [place.body]
+        affected, nodes, pending = [], {}, [place.body]
         while pending:
-            if (body := pending.pop()) not in bodies:
-                bodies[body] = Ref(body.fresh_name("hoisted"))
+            if (body := pending.pop()) not in affected:
+                affected.append(body)
                 for caller, node in running[body.name]:
                     nodes[caller, node.name] = node
                     pending += [caller, *self.program.functions_of(node)]
@@ -105,8 +105,7 @@ class Editable:
         calls = [
             (caller, node, self._end_of_list(caller, node)) for (caller, _), node in nodes.items()
         ]
-        for body, ref in bodies.items():
-            _add_argument(body, ref.node, capture)
+        bodies = {body: _add_argument(body, capture) for body in affected}
         for caller, node, position in calls:
             node.input.insert(position, bodies[caller].node)
             self._extend_types(node, capture, bodies)
@@ -201,15 +200,16 @@ def remove_unused(body: Body, name: str) -> None:
     body.remove(candidates - body.ancestors(others, controls=False))
 
 
-def _add_argument(body: Body, name: str, capture: Any) -> None:
+def _add_argument(body: Body, capture: Any) -> Ref:
     assert body.function
     function, shape = body.function, capture.shape.as_proto()
     function.arg_attr[len(body.arguments)].attr["_output_shapes"].list.shape.append(shape)
-    function.signature.input_arg.add(name=name, type=capture.dtype.as_datatype_enum)
+    argument = body.add_argument("hoisted", capture.dtype)
     if "_input_shapes" in function.attr:
-        function.attr["_input_shapes"].list.shape.append(shape)
+        function.attr["_input_shapes"].list.shape[-1].CopyFrom(shape)
     for key in _TWIN_ATTRS:
         function.attr.pop(key, None)
+    return argument
 
 
 def _named_by(function: FunctionDef) -> Iterator[str]:
