@@ -8,7 +8,7 @@ from export_pipeline.cli import terminal
 from export_pipeline.cli.inspect import model_location
 from export_pipeline.transforms.errors import UsageError
 
-HELP = "show what differs between two models; exit 0 if nothing, 1 if something, 2 on trouble"
+HELP = "Show what differs between two models. Exit 0: nothing; 1: something; 2: trouble."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,9 +3,12 @@
 import argparse
 import contextlib
 import threading
+import traceback
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from export_pipeline.children import debugging
 from export_pipeline.cli import terminal
 from export_pipeline.cli.summary import print_summary
 from export_pipeline.pipeline.results import Result
@@ -61,6 +64,10 @@ class _Bars(Watcher):
                 self._busy[name] = (label, task)
             self._bars.update(self._busy[name][1], completed=done, total=total)
 
+    def waiting(self, name: str) -> None:
+        with self._lock:
+            self._remove(name)
+
     def finished(self, result: Result) -> None:
         with self._lock:
             self._remove(result.name)
@@ -71,8 +78,8 @@ class _Bars(Watcher):
             self._bars.remove_task(self._busy.pop(name)[1])
 
 
-def conclude(results: Sequence[Result], options: argparse.Namespace) -> int:
-    """Shows the results, and returns the exit code."""
+def conclude(results: Sequence[Result], options: argparse.Namespace, report: Path | None) -> int:
+    """Shows the results, writes the report, and returns the exit code."""
     if options.json:
         terminal.print_json({"exports": [result.to_json() for result in results]})
     else:
@@ -83,4 +90,20 @@ def conclude(results: Sequence[Result], options: argparse.Namespace) -> int:
     for result in results:
         if result.error:
             terminal.print_error(f"{result.name}: {result.error}")
-    return int(any(result.status == "failed" for result in results))
+    reported = report is None or _write_report(results, report)
+    return int(not reported or any(result.status == "failed" for result in results))
+
+
+def _write_report(results: Sequence[Result], file: Path) -> bool:
+    """Tells of a failure itself, since stdout has had its one document."""
+    from export_pipeline.pipeline.requests import write_report
+
+    try:
+        write_report(results, file)
+    except Exception as error:
+        if debugging.enabled():
+            traceback.print_exc()
+        terminal.print_error(debugging.explain(error))
+        return False
+    terminal.stderr().print(terminal.text(f"report: {file}", "dim"), soft_wrap=True)
+    return True

@@ -33,6 +33,4 @@ def run(options: argparse.Namespace) -> int:
     with display.live(1) as watcher:
         choices = Choices(options.force, options.dry_run, bool(report))
         results = [run_export(settings, model_dir, choices, watcher)]
-    code = display.conclude(results, options)
-    requests.write_report(results, report)
-    return code
+    return display.conclude(results, options, report)

@@ -10,7 +10,7 @@ from export_pipeline.cli import terminal
 from export_pipeline.config.fields import FunctionName
 from export_pipeline.transforms.errors import UsageError
 
-HELP = "show a model's signatures, weights, tables, assets and ops, and whether Serving can run it"
+HELP = "Show a model's signatures, weights, tables, assets and ops, and whether Serving can run it."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

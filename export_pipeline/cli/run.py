@@ -40,6 +40,4 @@ def run(options: argparse.Namespace) -> int:
     beam_options = options.beam_options + [SHARED_DISK] * options.shared_disk
     with display.live(len(config.exports)) as watcher:
         results = run_config(config, choices, beam_options, watcher)
-    code = display.conclude(results, options)
-    requests.write_report(results, report)
-    return code
+    return display.conclude(results, options, report)

@@ -90,6 +90,6 @@ def _remarks(row: dict[str, Any]) -> str:
         f"format: {row['format']}": row["format"] not in (None, "savedmodel"),
         f"verify: {mode}": mode != "outputs",
         f"rollback to {row['restores']}": row["restores"] is not None,
-        "held": row["held"],
+        "source held": row["held"],
     }
     return ", ".join(remark for remark, applies in remarks.items() if applies)

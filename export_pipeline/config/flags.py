@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 from export_pipeline.config import values
 from export_pipeline.config.settings import Settings
+from export_pipeline.config.switches import add_absl_forms
 
 _PREFIX = "setting_"
 _LISTS = ("depends_on", "keep_float32")
@@ -21,7 +22,6 @@ _METAVARS = {
     "label": "COLUMN",
     "timeout": "SECONDS",
 }
-_TRUTHS = {True: ("true", "yes", "on", "1"), False: ("false", "no", "off", "0")}
 
 
 def add_setting_flags(parser: argparse.ArgumentParser, keys: Iterable[str] | None = None) -> None:
@@ -46,13 +46,9 @@ def add_setting_flags(parser: argparse.ArgumentParser, keys: Iterable[str] | Non
 
 
 def _add_switch(group: Any, key: str, text: str) -> None:
-    """absl's forms: `--key`, `--nokey` and `--key=false`. None of them takes the next word."""
     common = {"dest": _PREFIX + key, "action": "store_const", "default": argparse.SUPPRESS}
     group.add_argument(f"--{key}", const=True, help=f"{text} Off: --no{key}.", **common)
-    group.add_argument(f"--no{key}", const=False, help=argparse.SUPPRESS, **common)
-    for truth, words in _TRUTHS.items():
-        forms = {f"--{key}={case(word)}" for word in words for case in (str, str.title, str.upper)}
-        group.add_argument(*sorted(forms), const=truth, help=argparse.SUPPRESS, **common)
+    add_absl_forms(group, key, _PREFIX + key)
 
 
 def settings_in(namespace: argparse.Namespace) -> dict[str, Any]:

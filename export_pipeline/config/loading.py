@@ -116,6 +116,8 @@ def _top_level(given: Any) -> document.Map:
     if not isinstance(output, str) or not output.strip() or "\0" in output:
         text = "`output` must name the folder, gs:// or s3:// location to publish to"
         raise _Problems(Problem(line_of(top, "output"), text))
+    if problem := paths.output_problem(output.strip()):
+        raise _Problems(Problem(line_of(top, "output"), f"`output`: {problem}"))
     if not isinstance(top.get("exports"), list) or not top["exports"]:
         text = "`exports` must list one export or more, each starting with `- name:`"
         raise _Problems(Problem(line_of(top, "exports"), text))

@@ -6,6 +6,9 @@ import re
 from pathlib import Path
 
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
+_SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:/+")
+_OUTPUTS = ("gs://", "s3://", "file://")
+_VARIABLE = re.compile(r"\$\{\w+\}|(?:^|(?<=/))\$[A-Z_]\w*")
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 _CHECKPOINT_PART = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})$")
 
@@ -28,6 +31,15 @@ def absolute(location: str, base: str | Path) -> str:
         last = len(path.parts) - path.parts[::-1].index("..")
         path = Path(os.path.realpath(Path(*path.parts[:last])), *path.parts[last:])
     return str(path)
+
+
+def output_problem(location: str) -> str | None:
+    """Why publishing there would fail, or would make a folder that nobody meant."""
+    if variable := _VARIABLE.search(location):
+        return f"{variable[0]} is not expanded here. Write the path out"
+    if (scheme := _SCHEME.match(location)) and not location.lower().startswith(_OUTPUTS):
+        return f"it starts with {scheme[0]}. Give a local path, gs://BUCKET or s3://BUCKET"
+    return None
 
 
 def exists(location: str) -> bool:

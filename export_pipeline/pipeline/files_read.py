@@ -57,7 +57,7 @@ def first_changed(files: Iterable[FileRead], builder: FunctionName) -> str | Non
     for file in files:
         places = {file["path"]}
         if file["beside"] and (folder := _folder_of(builder)):
-            places.add(os.path.normpath(folder / file["beside"]))
+            places.add(os.path.normpath(folder.resolve() / file["beside"]))
         # After a project is copied, the builder may be reading either of the two.
         found = {storage.checksum(place) for place in places if storage.exists(place)}
         if found != {file["sha256"]} and (found or not file["generated"]):
@@ -67,10 +67,13 @@ def first_changed(files: Iterable[FileRead], builder: FunctionName) -> str | Non
 
 def _beside(path: str, builder: FunctionName) -> str | None:
     folder = _folder_of(builder)
-    return os.path.relpath(path, folder) if folder and not storage.is_remote(path) else None
+    if folder is None or storage.is_remote(path):
+        return None
+    # The builder may have resolved the links on the way to its own folder, or not.
+    return os.path.relpath(path, folder if Path(path).is_relative_to(folder) else folder.resolve())
 
 
 def _folder_of(builder: FunctionName) -> Path | None:
     if not builder.is_file:
         return Path.cwd()
-    return None if storage.is_remote(builder.module) else Path(builder.module).parent.resolve()
+    return None if storage.is_remote(builder.module) else Path(builder.module).parent

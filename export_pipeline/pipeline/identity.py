@@ -51,6 +51,9 @@ class Identity:
     marks: tuple[str, ...] = ()
     """Further ways to recognise a builder's model: see `source_key`."""
 
+    analysis: str | None = None
+    """What `preprocess` was analysed from. Two analyses of the same never give the same bytes."""
+
     @property
     def key(self) -> str:
         return digest([sorted(self.parts.items()), sorted(libraries().items())])
@@ -96,7 +99,8 @@ class Identity:
         return [f"{', '.join(changed)} changed"] * bool(changed) + upgrades
 
     def _of_model(self, *names: str) -> str:
-        return digest([self.parts.get(name) for name in (*names, *_OTHER_SOURCES)])[:32]
+        parts = self.parts | ({"preprocess": self.analysis} if self.analysis else {})
+        return digest([parts.get(name) for name in (*names, *_OTHER_SOURCES)])[:32]
 
 
 def identify(

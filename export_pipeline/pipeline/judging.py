@@ -44,7 +44,7 @@ def _compare(job: Job, version: Version | None, store: VersionStore) -> tuple[Id
     """Returns all that is known of the job's identity, and how it differs from a version."""
     identity = job.identity
     if version is None:
-        return identity, "no version yet"
+        return identity, "no earlier version"
     if version.problems:
         return identity, f"version {version.number} is damaged: {version.problems[0]}"
     if version.manifest is None:

@@ -1,6 +1,7 @@
 """From settings to jobs, without TensorFlow or Beam. Unchanged exports end here."""
 
 import contextlib
+import os
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,8 +16,10 @@ from export_pipeline.pipeline.job import Choices, Job
 from export_pipeline.pipeline.judging import judge
 from export_pipeline.pipeline.publishing import pruned
 from export_pipeline.stages.work import Work
+from export_pipeline.storage.files import MODEL_FILES
 from export_pipeline.storage.locations import split_url
 from export_pipeline.store import VersionStore
+from export_pipeline.store.manifest import MANIFEST
 from export_pipeline.transforms.errors import ExportError
 
 
@@ -46,7 +49,8 @@ def analysed(jobs: Sequence[Job], output: str, beam_options: Sequence[str] = ())
         elif analysis.pending:
             done.append(job.ending("planned", reason="its data has to be analysed"))
         else:
-            done.append(replace(job, work=Work(analysis.settings)))
+            identity = replace(job.identity, analysis=analysis.origin)
+            done.append(replace(job, work=Work(analysis.settings), identity=identity))
     return done
 
 
@@ -71,10 +75,14 @@ class Planner:
         settings = job.settings
         inputs = Inputs(settings)
         _refuse_writing_into_source(job, inputs)
+        if not storage.is_remote(job.model_dir):
+            _refuse_writing_into_version(job.model_dir)
+        stamps = inputs.stamps()  # Before the content is read, so that no later write is missed.
+        identity = identify(settings, inputs, self._checksums, job.choices.import_path)
         job = replace(
             job,
-            stamps=inputs.stamps(),  # Before the content is read, so that no later write is missed.
-            identity=identify(settings, inputs, self._checksums, job.choices.import_path),
+            stamps=stamps,
+            identity=replace(identity, analysis=job.identity.analysis),
             expected_bytes=sum(file.stat().st_size for file in _model_files(settings, inputs)),
         )
         store = VersionStore(job.model_dir)
@@ -108,11 +116,19 @@ def _model_files(settings: Settings, inputs: Inputs) -> list[Path]:
     return inputs.local_files(*settings.depends_on) if settings.depends_on else []
 
 
+def _refuse_writing_into_version(model_dir: str) -> None:
+    if any(os.path.lexists(f"{model_dir}/{name}") for name in (*MODEL_FILES, MANIFEST)):
+        raise ExportError(
+            f"{model_dir} holds a model itself. Name the folder for the versions 1/, 2/, …: the "
+            "number is added for you."
+        )
+
+
 def _refuse_writing_into_source(job: Job, inputs: Inputs) -> None:
     if not isinstance(job.settings.source, Location) or storage.is_remote(job.model_dir):
         return
     for file in inputs.local_files(job.settings.source):
-        is_graph = file.name in ("saved_model.pb", "saved_model.pbtxt")
+        is_graph = file.name in MODEL_FILES
         if is_graph and Path(job.model_dir).resolve().is_relative_to(file.parent.resolve()):
             raise ExportError(
                 f"{job.model_dir} lies within the source {file.parent}, which is never modified. "

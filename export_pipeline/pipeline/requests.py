@@ -22,6 +22,8 @@ def one_export(keys: Mapping[str, Any], model_dir: AnyLocation) -> tuple[Setting
     """The settings of an export without a config, and the absolute form of its folder."""
     if not os.fspath(model_dir).strip():
         raise UsageError("MODEL_DIR is empty. Name the folder to publish to.")
+    if problem := paths.output_problem(os.fspath(model_dir)):
+        raise UsageError(f"MODEL_DIR: {problem}.")
     model_dir = storage.absolute(paths.absolute(os.fspath(model_dir), Path.cwd()))
     given = {key: value if key == "args" else _as_text(value) for key, value in keys.items()}
     settings = settings_from({"name": "model"} | given, Path.cwd())

@@ -71,6 +71,8 @@ def _planned(
             job = planner.plan(job)
         if job.result:
             watcher.finished(job.result)
+        else:
+            watcher.waiting(job.settings.name)
         return job
 
     return in_parallel(plan, analysed(jobs, output, beam_options))

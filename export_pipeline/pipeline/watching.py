@@ -9,5 +9,8 @@ class Watcher:
     def doing(self, name: str, label: str, done: int = 0, total: int | None = None) -> None:
         """An export has begun some work, or has got further with it."""
 
+    def waiting(self, name: str) -> None:
+        """An export is planned, and waits for its turn."""
+
     def finished(self, result: Result) -> None:
         """An export has its result."""

@@ -20,6 +20,8 @@ class Analysed:
     pending: bool = False
     """In a dry run: the data would be analysed."""
     ran: bool = False
+    origin: str | None = None
+    """A digest of the code and data that were analysed."""
 
 
 def analyse_all(
@@ -64,12 +66,14 @@ class _Analyst:
             if not known and self.dry_run:
                 return Analysed(export, pending=True)
             location = known or self._run(export.preprocess, cached, timeout)
+            origin = cached.origin()
         except UsageError:
             raise
         except ExportError as error:
             return Analysed(export, error=str(error))
         preprocess = Preprocess.model_validate({"from": location})
-        return Analysed(export.model_copy(update={"preprocess": preprocess}), ran=not known)
+        settings = export.model_copy(update={"preprocess": preprocess})
+        return Analysed(settings, ran=not known, origin=origin)
 
     def _run(self, preprocess: Preprocess, cached: CachedAnalysis, timeout: float | None) -> str:
         with tempfile.TemporaryDirectory(prefix="export-pipeline-analysis-") as scratch:

@@ -10,6 +10,7 @@ import json
 import uuid
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import export_pipeline
 from export_pipeline import storage
@@ -25,7 +26,8 @@ class CachedAnalysis:
     """The place of one function's analysis of one data set, whether or not it has been made."""
 
     def __init__(self, output: str, preprocess: Preprocess, import_path: Sequence[str]) -> None:
-        self._home = storage.join(output, FOLDER, _key(preprocess, import_path))
+        self._decisive = _decisive(preprocess, import_path)
+        self._home = storage.join(output, FOLDER, _digest(self._decisive))
 
     def find(self) -> str | None:
         """The tf.Transform output, if it is whole and none of its code has changed."""
@@ -38,6 +40,14 @@ class CachedAnalysis:
             )
         except (storage.Missing, ValueError, KeyError, TypeError):
             return None
+
+    def origin(self) -> str:
+        """Stands for the code and data of the kept analysis, whatever the place or libraries."""
+        record = json.loads(storage.read_bytes(storage.join(self._home, _RECORD)))
+        known = self._decisive
+        own_file = known["code"].values() if known["function"].is_file else []
+        modules = sorted({*own_file, *record["code"].values()})
+        return _digest([known["function"].function, modules, known["data"], known["schema"]])
 
     def keep(self, transform: Path, files_read: Iterable[str]) -> str:
         """Stores a finished analysis. The record goes last, so a crash leaves none half made."""
@@ -57,9 +67,9 @@ def _checksums(files: Iterable[str]) -> dict[str, str]:
     return {file: storage.checksum(file) for file in files}
 
 
-def _key(preprocess: Preprocess, import_path: Sequence[str]) -> str:
+def _decisive(preprocess: Preprocess, import_path: Sequence[str]) -> dict[str, Any]:
     function, schema = FunctionName(preprocess.fn or ""), preprocess.schema_
-    decisive = {
+    return {
         "function": function,
         # What a module's name means depends on where it is looked for.
         "code": storage.content_ids(function.module)
@@ -69,4 +79,7 @@ def _key(preprocess: Preprocess, import_path: Sequence[str]) -> str:
         "schema": storage.content_ids(schema) if isinstance(schema, str) else schema,
         "libraries": [export_pipeline.__version__, *map(importlib.metadata.version, _LIBRARIES)],
     }
-    return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

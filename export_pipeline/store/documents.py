@@ -39,6 +39,20 @@ def _plain(value: Any) -> Any:
     return _plain(value.tolist()) if hasattr(value, "tolist") else value
 
 
+def _laid_out(value: Any, depth: int = 0) -> str:
+    """JSON with a line for each setting, file and tensor: small, and still good to grep."""
+    if isinstance(value, dict) and value and depth < 2:
+        lines = [f"{json.dumps(key)}: {_laid_out(item, depth + 1)}" for key, item in value.items()]
+        opening, closing = "{}"
+    elif isinstance(value, list) and value and depth < 3 and isinstance(value[0], dict):
+        lines = [_laid_out(item, depth + 1) for item in value]
+        opening, closing = "[]"
+    else:
+        return json.dumps(value, separators=(",", ":"), default=str)
+    body = ",\n".join(" " * (depth + 1) + line for line in lines)
+    return f"{opening}\n{body}\n{' ' * depth}{closing}"
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Document:
     format_version: int = FORMAT_VERSION
@@ -46,7 +60,7 @@ class Document:
 
     def to_bytes(self) -> bytes:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return (json.dumps(_plain(fields), indent=1, default=str) + "\n").encode()
+        return f"{_laid_out(_plain(fields))}\n".encode()
 
     @classmethod
     def from_bytes(cls, data: bytes, location: str) -> Self:

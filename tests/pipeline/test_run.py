@@ -199,6 +199,10 @@ def test_an_unchanged_run_starts_no_child(fleet, monkeypatch):
         (["run", "good.yaml", "--", "--runner=FlinkRunner"], 2, "--shared_disk"),
         (["run", "good.yaml", "--report=."], 2, "report cannot be written"),
         (["run", "good.yaml", "--flagfile=flags.txt"], 0, "planned"),
+        (["--json", "run", "good.yaml", "--dry_run=true", "--noforce"], 0, '"status": "planned"'),
+        (["run", "good.yaml", "--json", "--froce"], 2, '"error": "unknown argument --froce'),
+        (["export", "scale.py:build", "out/${MODEL}"], 2, "${MODEL} is not expanded"),
+        (["export", "scale.py:build", "gs:/bucket/m"], 2, "gs://BUCKET"),
         (["export", "absent", "out/m"], 2, "absent does not exist"),
         (["export", "scale.py:build", "out/m", "--precision=float17"], 2, "float16"),
         (["versions", "out"], 1, "no versions"),
@@ -221,7 +225,7 @@ def test_the_demo(tmp_path):
     done = command("run", "configs/demo.yaml", cwd=tmp_path, expect=0)
     heading, *lines = done.stdout.splitlines()
     details = dict(line.split(maxsplit=1) for line in lines)
-    assert heading == "reviews: published serving/reviews/1 (no version yet)"
+    assert heading == "reviews: published serving/reviews/1 (no earlier version)"
     assert re.fullmatch(r"2.1 MB -> 1.\d MB \(0.5[0-4]\)", details["size"])
     assert details["tracked"] == "2 variables, 1 table, 1 asset"
     assert details["gate"] == "passed on 16 sample rows, in the C++ and Python loaders"

@@ -1,5 +1,6 @@
 """Every way to go stale, and the ways that only look like one."""
 
+import functools
 import os
 import py_compile
 import shutil
@@ -151,6 +152,34 @@ def test_an_asset_that_the_builder_makes_may_vanish(project):
     export("maker.py:build", "out/maker", depends_on=[])
     shutil.rmtree(project / "scratch")
     assert export("maker.py:build", "out/maker", depends_on=[]).status == "unchanged"
+
+
+def test_modules_behind_links_or_outside_sys_modules(project):
+    builder = """
+    import runpy
+    import linked, scale
+    def build():
+        return scale.build(linked.K + runpy.run_path("recipe.py")["K"])
+    """
+    files = {"b.py": builder, "scale.py": SCALE, "recipe.py": "K = 1", "old.py": "K = 2"}
+    write(project, files | {"new.py": "K = 3"})
+    link = project / "linked.py"
+    link.symlink_to("old.py")
+    again = functools.partial(export, "b.py:build", "out/b", depends_on=[], verify="none")
+    again()
+    assert again().status == "unchanged"
+    write(project, {"recipe.py": "K = 4"})
+    assert again(dry_run=True).reason == "recipe.py changed"
+    write(project, files)
+    link.unlink()
+    link.symlink_to("new.py")
+    assert again(dry_run=True).reason == "linked.py changed"
+
+
+def test_a_version_is_no_place_to_publish_to(project):
+    with pytest.raises(ExportError, match="holds a model itself"):
+        export("saved", "out/file/1")
+    assert plan_file().status == "unchanged"
 
 
 def test_a_checkpoint_that_a_step_reads(project):

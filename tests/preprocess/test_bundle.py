@@ -16,6 +16,7 @@ from export_pipeline.stages.bundle import bundle
 from export_pipeline.stages.trace import trace
 from export_pipeline.stages.weights import weights
 from export_pipeline.stages.work import Work
+from export_pipeline.store import VersionStore
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.loaders import CppModel, LoaderError, PythonModel
 from export_pipeline.transforms.samples.records import serialized_example
@@ -164,6 +165,20 @@ def test_a_change_to_anything_behind_an_analysis_makes_it_stale(project, pattern
         assert pending(project) == [True, True]
     finally:
         file.write_bytes(before)
+
+
+def test_a_hold_outlasts_a_second_analysis(project, tmp_path):
+    """A library upgrade brings one, and its output never has the same bytes."""
+    copy = shutil.copytree(project, tmp_path / "copy")
+    model_dir = copy / "serving" / "alone"
+    shutil.copytree(copy / "alone", model_dir / "1")
+    shutil.copytree(model_dir / "1", model_dir / "0", ignore=shutil.ignore_patterns("export.json"))
+    VersionStore(model_dir).rollback(0)
+
+    (result,) = export_pipeline.run(copy / "c.yaml", only="alone")
+
+    assert len(list(copy.glob("serving/.analyses/*/*/analysis.json"))) == 2
+    assert result.status == "held"
 
 
 def test_empty_data_fails_only_the_exports_that_use_it(project, tmp_path):

@@ -22,6 +22,9 @@ from export_pipeline.transforms.errors import ExportError
 _made_by_builders: list[object] = []
 """Kept alive, for builders that return `Model().serve` or a loaded model's signature alone."""
 
+_files_run: set[str] = set()
+"""Code that `runpy` or `importlib.util` ran, which need not be in `sys.modules`."""
+
 
 def load_function(name: str) -> Callable[..., Any]:
     """Imports `file.py:function` or `package.module:function`."""
@@ -77,7 +80,9 @@ def local_modules() -> list[str]:
     ]
     # Plain attribute access would wake lazy modules.
     files = (object.__getattribute__(module, "__dict__").get("__file__") for module in modules)
-    local = {Path(file).resolve() for file in files if isinstance(file, str) and is_users(file)}
+    named = {file for file in (*files, *_files_run) if isinstance(file, str) and is_users(file)}
+    # Links are not resolved: one may be pointed at another file later.
+    local = {Path(file).absolute() for file in named}
     return sorted(str(file) for file in local if file.is_file())
 
 
@@ -149,6 +154,12 @@ def _search_first(folder: Path) -> None:
         sys.path.insert(0, str(folder))
     if _UsersModules not in sys.meta_path:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _UsersModules)
+        sys.addaudithook(_note_run)
+
+
+def _note_run(event: str, args: tuple[Any, ...]) -> None:
+    if event == "exec" and isinstance(args[0], CodeType):
+        _files_run.add(args[0].co_filename)
 
 
 class _FromSource(SourceFileLoader):
