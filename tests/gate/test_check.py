@@ -202,6 +202,14 @@ def test_a_result_reads_its_own_assets_and_the_files_that_requests_name(tmp_path
     assert not check(Trial(source, source, samples=samples)).failures
 
 
+def test_a_missing_asset_is_named_by_its_own_path(tmp_path):
+    table = line_table(tmp_path / "words.txt", "a", "b")
+    source = save(tmp_path / "source", traced(lambda x: {"y": table.lookup(x)}, WORDS), table)
+    result = shutil.copytree(source, tmp_path / "result")
+    (result / "assets/words.txt").unlink()
+    assert str(result / "assets/words.txt") in check(Trial(source, result)).failures[0]
+
+
 def test_a_changed_vocabulary_is_found_without_samples(tmp_path):
     table = line_table(tmp_path / "words.txt", "aardvark", "zebra")
     source = save(tmp_path / "a", traced(lambda words: {"id": table.lookup(words)}, WORDS), table)
@@ -309,8 +317,14 @@ def test_a_much_slower_result_passes_with_a_warning(double, tmp_path):
     assert "slower than the source" in report.warnings[0]
 
 
-def test_a_host_that_became_busy_is_no_reason_to_warn(double, copy, monkeypatch):
+def test_a_host_that_became_busy_is_no_reason_to_warn(double, tmp_path, monkeypatch):
     timings = iter([1.0, 9.0, 9.0, 9.0])
     monkeypatch.setattr(Subject, "milliseconds", lambda *_, **__: next(timings))
-    report = check(Trial(double, copy))
+    report = check(Trial(double, save(tmp_path, traced(lambda x: {"y": x + x}, X))))
     assert (report.latency.source_ms, report.latency.result_ms, report.warnings) == (9, 9, [])
+
+
+def test_the_same_ops_are_never_called_slower(double, copy, monkeypatch):
+    timings = iter([1.0, 9.0, 9.0, 1.0])
+    monkeypatch.setattr(Subject, "milliseconds", lambda *_, **__: next(timings))
+    assert not check(Trial(double, copy)).warnings

@@ -160,16 +160,18 @@ class _Check:
             return
         if not (result_ms := result.milliseconds(call)):
             return
-        latency = Latency(call.signature, call.rows, self._source_ms, result_ms)
-        if latency.warnings():
-            # The host may have become busy since the source was timed, so both are timed again.
-            result_ms = result.milliseconds(call, thoroughly=True) or result_ms
-            result.unload()
-            source_ms = self._source.milliseconds(call, thoroughly=True) or self._source_ms
-            self._source.unload()
-            latency = Latency(call.signature, call.rows, source_ms, result_ms)
-        self._report.latency = latency
-        self._report.warnings += latency.warnings()
+        source, report = self._source, self._report
+        report.latency = Latency(call.signature, call.rows, self._source_ms, result_ms)
+        if not report.latency.warnings():
+            return
+        # The host may have become busy since the source was timed, so both are timed again.
+        result_ms = result.milliseconds(call, thoroughly=True) or result_ms
+        result.unload()
+        source_ms = source.milliseconds(call, thoroughly=True) or self._source_ms
+        source.unload()
+        report.latency = Latency(call.signature, call.rows, source_ms, result_ms)
+        if result.work(call.signature) != source.work(call.signature):
+            report.warnings += report.latency.warnings()
 
     def _run_python(self, result: Subject) -> None:
         """The source's answers from the C++ loader serve here too, until they show a fault."""

@@ -118,6 +118,18 @@ class Subject:
                 return None
         return min(times) * 1000
 
+    def work(self, signature: str) -> dict[tuple[str, str], object]:
+        """The ops that a request runs. Where two models' are equal, so is their speed."""
+        reach = self.model.reach(self.signatures[signature])
+        return {
+            (body.name, node.name): (
+                node.op,
+                body.inputs(node),
+                {key: value for key, value in node.attr.items() if not key.startswith("_")},
+            )
+            for body, node in self.model.program.nodes(reach)
+        }
+
     def load(self, loader: Loader) -> LoadedModel:
         if not self._loaded or loader != self._loader:
             self.unload()
@@ -132,7 +144,8 @@ class Subject:
             try:
                 self.load(loader)
             except LoaderError as error:
-                self._load_errors[loader] = error
+                as_named = str(error).replace(str(self._folder), str(self.model.folder))
+                self._load_errors[loader] = LoaderError(as_named)
         return self._load_errors.get(loader)
 
     def unload(self) -> None:
