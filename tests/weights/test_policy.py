@@ -109,6 +109,16 @@ def test_optimizer_state_comes_along_in_and_out_of_loss_scaling(library, kind):
     np.testing.assert_array_equal(back.get_weights()[0], model.get_weights()[0])
 
 
+@each_library
+def test_a_residual_written_with_an_operator_switches(library):
+    inputs, dense = library.Input((4, 3)), library.layers.Dense
+    hidden = dense(3)(dense(3, name="first")(inputs))
+    model = library.Model(inputs, dense(2)(dense(3)(hidden) + hidden))
+    mixed = switch_precision(model, "mixed_float16")
+    assert policies(mixed)["first"] == "mixed_float16"
+    assert_answers_alike(model, mixed)
+
+
 def test_an_unknown_policy_is_refused():
     with pytest.raises(ExportError, match="mixed_float16, mixed_bfloat16, and not 'int4'"):
         switch_precision(keras.Sequential(), "int4")

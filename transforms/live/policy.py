@@ -131,7 +131,8 @@ def _policies(model: Any, name: str, pinned: list[int]) -> list[str]:
         if _policy(layer) == "float32" and ".preprocessing." in type(layer).__module__:
             sensitive.append(layer)  # Raw features need not fit a half type.
         if type(layer).__name__ == "TFOpLambda":
-            sensitive += _casting_layers(layer.input)  # It neither casts nor promotes.
+            # It neither casts nor promotes.
+            sensitive += _casting_layers([_arguments(node) for node in layer._inbound_nodes])
     wide |= {id(inner) for layer in sensitive for inner in all_layers(layer)}
     return [
         _policy(layer)
@@ -167,7 +168,12 @@ def _casting_layers(tensors: Any) -> Iterator[Any]:
         elif is_keras(maker, "Layer") and not is_keras(maker, "InputLayer"):
             yield maker
         if not inner and not getattr(maker, "autocast", getattr(maker, "_autocast", False)):
-            waiting += tf.nest.flatten(node.input_tensors)
+            waiting += _arguments(node)
+
+
+def _arguments(node: Any) -> list[Any]:
+    """The symbolic tensors of one call. Keras 2's `input_tensors` has only the first argument."""
+    return tf.nest.flatten(getattr(node, "keras_inputs", None) or node.input_tensors)
 
 
 def _rebuilt(model: Any, policies: list[str]) -> Any:
