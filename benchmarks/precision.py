@@ -62,7 +62,11 @@ def _export_all(
     for precision in precisions:
         keys = {"precision": precision, "verify": "none", "warmup": False}
         if precision == "auto":
-            keys |= {"samples": rows.save(folder / "rows.npz"), "max_error": 0.02}
+            keys |= {
+                "samples": rows.save(folder / "rows.npz"),
+                "max_error": 0.02,
+                "verify": "outputs",
+            }
         result = sentiment.export(source, folder / precision, **keys)
         models[precision] = Path(result["path"])
         if search := result.get("plan", {}).get("search"):
