@@ -75,7 +75,6 @@ def _refuse_unloadable(model: SavedModel) -> None:
 
 
 def _prepare(request: Request, model: SavedModel, file: Path) -> tuple[Table, Answerer]:
-
     names = list(model.signatures)
     name = request.signature or (names[0] if len(names) == 1 else "serving_default")
     if name not in names:
@@ -87,8 +86,8 @@ def _prepare(request: Request, model: SavedModel, file: Path) -> tuple[Table, An
     if not inputs:
         raise UsageError(f"The signature {name!r} takes no inputs. Name another with --signature.")
     features = example_features(model, name)
-    table = open_table(file, [*inputs, *(features or ())])
-    feeder = Feeder(table, input_specs(inputs), None, features)
+    table = open_table(file, [*inputs, *(features or ()), *filter(None, [request.label])])
+    feeder = Feeder(table, input_specs(inputs), request.label, features)
     batch_axes = {endpoint.shape[:1] for endpoint in inputs.values() if endpoint.shape}
     unbatched = frozenset(
         output

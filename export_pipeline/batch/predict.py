@@ -22,6 +22,7 @@ class Request:
     signature: str | None = None
     batch_size: int = 256
     beam_options: Sequence[str] = ()
+    label: str | None = None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from export_pipeline.children import run_in_child
 from export_pipeline.cli import terminal
-from export_pipeline.cli.inspect import model_location
+from export_pipeline.cli.inspect import model_location, refuse_missing
 from export_pipeline.transforms.errors import UsageError
 
 HELP = "Show what differs between two models. Exit 0: nothing; 1: something; 2: trouble."
@@ -25,6 +25,7 @@ def run(options: argparse.Namespace) -> int:
 
     if options.label and not options.samples:
         raise UsageError("--label names a column of the samples. Add --samples=FILE.")
+    refuse_missing(options.a, options.b)
     with terminal.progress("comparing"):
         document = run_in_child(
             "export_pipeline.catalog.difference:diff_models",

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from export_pipeline.children import run_in_child
 from export_pipeline.cli import terminal
+from export_pipeline.config import paths
 from export_pipeline.config.fields import FunctionName
 from export_pipeline.transforms.errors import UsageError
 
@@ -51,6 +52,7 @@ def run(options: argparse.Namespace) -> int:
     if options.reshape and not options.region:
         raise UsageError("--reshape serves to find regions. Add one, such as --region=border.")
     regions = {where: Region(where, options.reshape) for where in options.region}
+    refuse_missing(options.model)
     with terminal.progress("inspecting"):
         document = run_in_child(
             "export_pipeline.catalog.inspection:inspect_model",
@@ -72,6 +74,13 @@ def model_location(text: str) -> str:
             f"{text!r} is a builder, and this command runs no code; export it first"
         )
     return os.path.expanduser(text)  # noqa: PTH111 (a Path would fold the slashes of a URL)
+
+
+def refuse_missing(*locations: str) -> None:
+    """Saves the wait for TensorFlow, where a path is mistyped."""
+    for location in locations:
+        if not (paths.is_url(location) or paths.exists(location)):
+            raise UsageError(f"{location} does not exist. Check the path.")
 
 
 def _sizes(text: str) -> tuple[int, ...]:

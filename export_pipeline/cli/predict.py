@@ -13,6 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output", metavar="OUTPUT.jsonl", help="a file, gs:// or s3://")
     parser.add_argument("--signature", metavar="NAME", help="default: serving_default")
     parser.add_argument("--batch_size", metavar="N", type=int, default=256, help="default: 256")
+    parser.add_argument(
+        "--label", metavar="COLUMN", help="the label, where all other columns make up one input"
+    )
     parser.epilog = "Beam's options go after a bare --. Exit 1 if any row was rejected."
 
 
@@ -23,7 +26,13 @@ def run(options: argparse.Namespace) -> int:
     locations = map(storage.absolute, (options.model, options.input, options.output))
     model, rows, output = locations
     request = Request(
-        model, rows, output, options.signature, options.batch_size, options.beam_options
+        model,
+        rows,
+        output,
+        options.signature,
+        options.batch_size,
+        options.beam_options,
+        options.label,
     )
     with terminal.progress("predicting"):
         outcome = predict_file(request)

@@ -52,6 +52,16 @@ def in_process(saved, folder, name, content, **options):
     return lines_of(folder / "output")
 
 
+def test_a_label_is_left_out_of_the_columns_that_make_up_an_input(tmp_path):
+    add = tf.function(lambda x: tf.reduce_sum(x, 1), input_signature=[tf.TensorSpec([None, 2])])
+    tf.saved_model.save(tf.Module(), str(tmp_path / "m"), add)
+    rows = (tmp_path / "m", tmp_path, "in.csv", "a,y,b\n1,100,2\n")
+
+    with pytest.raises(ExportError, match="is a label"):
+        in_process(*rows)
+    assert in_process(*rows, label="y") == [{"output_0": 3.0}]
+
+
 def test_the_command_answers_in_order_and_reports_rejected_rows_by_line(saved, tmp_path):
     cells = [str(n * n) for n in range(10_000)]
     cells[3], cells[5000], cells[9000] = "-1", "many", "1,2"

@@ -62,6 +62,7 @@ def test_diff_exits_0_1_or_2(scorer, changed, tmp_path, in_process):
     [
         (["inspect", "model.py:build"], "runs no code"),
         (["inspect", "m", "--region=edge"], "not a region"),
+        (["inspect", "absent"], "absent does not exist"),
         (["inspect", "m", "--reshape=2,2"], "--region"),
         (["diff", "a", "b", "--label=y"], "--samples"),
     ],

@@ -174,7 +174,7 @@ def test_the_closing_table(fleet):
     )
     header, hangs, north, _, tally = (line.split() for line in done.stdout.splitlines())
     assert (header[:3], header[-1]) == (["export", "status", "version"], "why")
-    assert hangs == ["hangs", "planned", "no", "version", "yet"]
+    assert hangs == ["hangs", "planned", "no", "earlier", "version"]
     assert north[:3] == ["good-north", "unchanged", "1"]
     assert " ".join(tally) == "1 unchanged, 1 planned, in out"
 

@@ -30,6 +30,9 @@ def columns_for_inputs(
             bound[name] = spare[0]
         elif len(inputs) == 1 and len(spare) == _numbers_in_a_row(spec) and len(spare) > 1:
             bound[name] = spare
+        elif len(inputs) == 1 and not label and 1 < len(spare) - 1 == _numbers_in_a_row(spec):
+            problem = mismatch(table, "input", [name], [name])
+            raise NamesMismatch(f"{problem} If the one column too many is a label, give `label`.")
     if lacking := [name for name in inputs if name not in bound]:
         raise mismatch(table, "input", lacking, list(inputs))
     return bound
