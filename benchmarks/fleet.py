@@ -14,7 +14,8 @@ from pathlib import Path
 
 import psutil
 
-EXECUTABLE = str(Path(sys.executable).with_name("export-pipeline"))
+from benchmarks.measuring import EXECUTABLE, judge
+
 _SECONDS_BETWEEN_SAMPLES = 1.0
 
 _BUILDER = """
@@ -74,21 +75,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         fleet = _run(folder, count, "published")
         speedup = count * script / fleet.seconds
         _show(f"{count} exports", fleet)
-        _judge(f"as fast as {count} scripts in turn", speedup, speedup >= 5, ">= 5")
+        judge(f"speed over {count} scripts in turn", speedup, at_least=5)
 
         unchanged = min(
             (_run(folder, count, "unchanged") for _ in range(3)), key=lambda c: c.seconds
         )
         share = unchanged.seconds / script
         print(f"{count} unchanged exports: {unchanged.seconds:.2f} s (best of 3)")
-        _judge("of one script", share, share <= 0.25, "<= 0.25")
+        judge("time over one script's", share, at_most=0.25)
 
         if options.scale > 1:
             larger = _run(folder, count * options.scale, "published")
             longer, heavier = larger.seconds / fleet.seconds, larger.peak_bytes / fleet.peak_bytes
             _show(f"{count * options.scale} exports", larger)
-            _judge("the time", longer, longer <= options.scale, f"<= {options.scale}")
-            _judge("the memory", heavier, heavier <= 1.1, "no more, within 10%")
+            judge("time over the smaller run's", longer, at_most=options.scale)
+            judge("memory over the smaller run's, with 10% for sampling", heavier, at_most=1.1)
     return 0
 
 
@@ -143,10 +144,6 @@ def _show(what: str, cost: Cost) -> None:
         f"{what}: {cost.seconds:.1f} s, {cost.cpu_seconds:.1f} CPU s, "
         f"{cost.peak_bytes / 1e6:.0f} MB at the peak"
     )
-
-
-def _judge(what: str, ratio: float, met: bool, goal: str) -> None:
-    print(f"  {ratio:.2f}x {what} (goal {goal}: {'met' if met else 'MISSED'})")
 
 
 if __name__ == "__main__":

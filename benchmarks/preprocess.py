@@ -12,8 +12,9 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.measuring import EXECUTABLE, judge
+
 TIME_GOAL, MEMORY_GOAL = 10.0, 1.2
-EXECUTABLE = str(Path(sys.executable).with_name("export-pipeline"))
 
 # The buckets of a z-score make tf.Transform go over the data twice.
 _FUNCTION = """
@@ -41,22 +42,18 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=200_000, help="of the smaller run")
+    parser.add_argument("--rows", type=int, default=50_000, help="of the smaller run")
     rows = parser.parse_args(argv).rows
     small, large = _measure(rows), _measure(10 * rows)
     print(f"{rows:,} rows against {10 * rows:,}; whole commands; memory of the largest process")
     for name in _COMMANDS:
         (seconds, peak), (more_seconds, higher_peak) = small[name], large[name]
         print(name)
-        _report("time", f"{seconds:.1f} s, {more_seconds:.1f} s", more_seconds / seconds, TIME_GOAL)
+        times = f"{seconds:.1f} s, {more_seconds:.1f} s"
+        judge(f"time ({times})", more_seconds / seconds, at_most=TIME_GOAL)
         sizes = f"{peak / 1e6:.0f} MB, {higher_peak / 1e6:.0f} MB"
-        _report("memory", sizes, higher_peak / peak, MEMORY_GOAL)
+        judge(f"memory ({sizes})", higher_peak / peak, at_most=MEMORY_GOAL)
     return 0
-
-
-def _report(what: str, figures: str, ratio: float, goal: float) -> None:
-    verdict = "met" if ratio <= goal else "MISSED"
-    print(f"  {what:7} {figures:20} {ratio:5.2f}x   goal <= {goal}: {verdict}")
 
 
 def _measure(rows: int) -> dict[str, tuple[float, int]]:

@@ -9,8 +9,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from benchmarks.measuring import EXECUTABLE, judge
+
 GOAL = 0.15
-EXECUTABLE = str(Path(sys.executable).with_name("export-pipeline"))
 _DEMO = Path(__file__).parents[1] / "configs/models/reviews.py"
 _BAD_CONFIG = "output: out\nexports:\n  - {name: m, source: m.py:build, precison: int8}\n"
 
@@ -33,9 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     baseline, *others = map(statistics.median, zip(*rounds, strict=True))
     print(f"{'import tensorflow':18} {baseline:6.2f} s   (medians of {repeats})")
     for name, seconds in zip(list(commands)[1:], others, strict=True):
-        ratio = seconds / baseline
-        verdict = "met" if ratio <= GOAL else "MISSED"
-        print(f"{name:18} {seconds:6.2f} s   {ratio:.3f}x   goal <= {GOAL}: {verdict}")
+        judge(f"{name}, {seconds:.2f} s, over the import", seconds / baseline, at_most=GOAL)
     return 0
 
 
