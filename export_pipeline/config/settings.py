@@ -17,6 +17,11 @@ from export_pipeline.config.fields import (
 from export_pipeline.config.steps import WeightStep
 from export_pipeline.config.values import Precision as Precision
 
+_TRAINABLE_PRECISIONS = {
+    "keras": ("float32", "mixed_float16", "mixed_bfloat16"),
+    "checkpoint": ("float32",),
+}
+
 
 class TensorNames(Section):
     """A signature of a TF1 checkpoint's graph: names for clients, mapped to tensor names."""
@@ -133,8 +138,13 @@ class Settings(Section):
             raise KeyProblem("verify", "`precision: auto` asks the gate, so keep `verify: outputs`")
         if self.format != "savedmodel" and self.preprocess:
             raise KeyProblem("format", f"`format: {self.format}` cannot hold `preprocess`")
-        if self.format != "savedmodel" and self.precision in ("int8", "auto"):
-            raise KeyProblem("format", f"`precision: {self.precision}` needs `format: savedmodel`")
+        allowed = _TRAINABLE_PRECISIONS.get(self.format)
+        if allowed and self.precision not in (None, *allowed):
+            raise KeyProblem(
+                "format",
+                f"`precision: {self.precision}` needs `format: savedmodel`. `format: {self.format}` "
+                f"keeps float32 weights to train on, and takes {' or '.join(allowed)}",
+            )
         if "__saved_model_init_op" in (self.signatures or {}):
             raise KeyProblem("signatures", "the name __saved_model_init_op is TensorFlow's own")
         return self

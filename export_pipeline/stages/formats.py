@@ -30,7 +30,6 @@ from export_pipeline.transforms.weights.hdf5_optimizer import mend_optimizer
 from export_pipeline.transforms.weights.revision import PREFIX, Revision, in_float32
 
 KERAS_FILE = "model.keras"
-_PRECISIONS = {"keras": policy.POLICIES, "checkpoint": ("float32",)}
 
 
 def keep_training_state(work: Work, folder: Path, built: Any) -> Work:
@@ -63,11 +62,6 @@ def write_result(work: Work, folder: Path) -> Work:
     """For port: sets `result`, and the notes that a port would."""
     assert work.reference
     settings, result = work.settings, folder / "result"
-    if settings.precision not in (None, *_PRECISIONS[settings.format]):
-        raise ExportError(
-            f"`format: {settings.format}` keeps float32 weights to train on, so its precision "
-            f"can be {' or '.join(_PRECISIONS[settings.format])}, and not {settings.precision}."
-        )
     result.mkdir(parents=True, exist_ok=True)
     write = _write_keras if settings.format == "keras" else _write_checkpoint
     source_precision = write(work, result)

@@ -122,6 +122,7 @@ def test_words_stay_as_typed_and_args_take_yamls_types(project):
         ("weights: [{restore: {from: x, scop: a}}]", "`weights[0].restore`: unknown key 'scop'"),
         ("verify: none\n    precision: auto", "keep `verify: outputs`"),
         ("format: keras\n    precision: int8", "needs `format: savedmodel`"),
+        ("format: checkpoint\n    precision: float16", "to train on, and takes float32"),
         ("args: !!python/object/apply:os.getcwd []", "are not read"),
         ("args: *nothing", "has no finished anchor"),
         ("args: a: b", "this is not YAML"),

@@ -157,16 +157,9 @@ def test_a_change_that_only_training_sees_changes_a_builders_digest(tmp_path):
     assert digest(0.1) == digest(0.1) != digest(0.2)
 
 
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"format": "keras"}, "needs a Keras model"),
-        ({"format": "checkpoint", "precision": "float16"}, "can be float32, and not float16"),
-    ],
-)
-def test_what_a_format_cannot_hold_is_refused(tmp_path, settings, message):
-    with pytest.raises(ExportError, match=message):
-        export(tmp_path, "tests.weights.builders:actor_and_critic", verify="none", **settings)
+def test_the_keras_format_needs_a_keras_model(tmp_path):
+    with pytest.raises(ExportError, match="needs a Keras model"):
+        export(tmp_path, "tests.weights.builders:actor_and_critic", verify="none", format="keras")
 
 
 @pytest.mark.parametrize("format_", ["savedmodel", "checkpoint"])

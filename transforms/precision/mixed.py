@@ -22,7 +22,7 @@ from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.alternatives import swappable_functions
 from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.graph.flow import Place, Use
-from export_pipeline.transforms.precision.patterns import Keep
+from export_pipeline.transforms.patterns import Patterns
 from export_pipeline.transforms.precision.plan import OpPlan, TensorPlan
 from export_pipeline.transforms.precision.usage import PRODUCTS, Usage, gathers_rows
 from export_pipeline.transforms.savedmodel.draft import Draft
@@ -40,7 +40,7 @@ TAME = (2.0**-10, 2.0**10)
 
 
 class Painter:
-    def __init__(self, draft: Draft, dtype: tf.DType, keep: Keep) -> None:
+    def __init__(self, draft: Draft, dtype: tf.DType, keep: Patterns) -> None:
         self._draft, self._dtype, self._keep = draft, dtype, keep
         self._reach = draft.model.reach()
         self._endpoints = {ref.node for ref in draft.endpoints()}

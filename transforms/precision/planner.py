@@ -14,9 +14,9 @@ from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.graph.alternatives import swappable_functions
 from export_pipeline.transforms.graph.body import Ref
 from export_pipeline.transforms.graph.flow import Place
+from export_pipeline.transforms.patterns import Patterns
 from export_pipeline.transforms.precision import survey
 from export_pipeline.transforms.precision.mixed import TAME, Painter
-from export_pipeline.transforms.precision.patterns import Keep
 from export_pipeline.transforms.precision.plan import Plan, TensorPlan
 from export_pipeline.transforms.precision.usage import Usage, gathers_rows
 from export_pipeline.transforms.savedmodel.draft import Draft
@@ -37,7 +37,7 @@ class Planner:
     """Plans ports of one draft, reading its weights at most once."""
 
     def __init__(self, draft: Draft, source_precision: str, keep: Iterable[str] = ()) -> None:
-        self.draft, self.source_precision, self._keep = draft, source_precision, Keep(keep)
+        self.draft, self.source_precision, self._keep = draft, source_precision, Patterns(keep)
         self._flows = draft.flows()
 
     def plan(self, precision: str | None, choices: Mapping[str, Choice] | None = None) -> Plan:

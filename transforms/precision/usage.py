@@ -49,7 +49,7 @@ class Usage:
         """Why no precision should narrow it, whatever its values."""
         for use in self.flow.uses:
             if may_write(self.program, use):
-                return f"serving can write to it ({use.node.op})"
+                return f"serving can write to it, or hands it to an op that might ({use.node.op})"
         sizes = [size for size in self.shape if size != 1]
         uses = [later for use in self.flow.uses for later in _past(use, _RESHAPES)]
         # A large matrix that is only subtracted is a table of centres, and no mean.
