@@ -142,8 +142,8 @@ class Settings(Section):
         if allowed and self.precision not in (None, *allowed):
             raise KeyProblem(
                 "format",
-                f"`precision: {self.precision}` needs `format: savedmodel`. `format: {self.format}` "
-                f"keeps float32 weights to train on, and takes {' or '.join(allowed)}",
+                f"`precision: {self.precision}` needs `format: savedmodel`. The {self.format} "
+                f"format keeps float32 weights to train on, and takes {' or '.join(allowed)}",
             )
         if "__saved_model_init_op" in (self.signatures or {}):
             raise KeyProblem("signatures", "the name __saved_model_init_op is TensorFlow's own")

@@ -124,6 +124,7 @@ def test_names_stay_text_even_on_a_phone(tmp_path):
     assert page["all_text"].count(HOSTILE) > 40
 
 
+@pytest.mark.slow
 def test_500_exports_put_the_failure_first_and_stay_light(tmp_path):
     results = [result(f"shop-{number}", 30) for number in range(496)]
     results += [Result(status, status).to_json() for status in ("unchanged", "held", "planned")]

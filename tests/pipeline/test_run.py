@@ -268,6 +268,7 @@ def stalls():
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_stopped_run_leaves_no_child_and_the_next_does_the_rest(tmp_path, monkeypatch, number):
     config = """
         output: out

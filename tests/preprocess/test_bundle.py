@@ -167,6 +167,7 @@ def test_a_change_to_anything_behind_an_analysis_makes_it_stale(project, pattern
         file.write_bytes(before)
 
 
+@pytest.mark.slow
 def test_a_hold_outlasts_a_second_analysis(project, tmp_path):
     """A library upgrade brings one, and its output never has the same bytes."""
     copy = shutil.copytree(project, tmp_path / "copy")

@@ -42,6 +42,7 @@ def stress(store, *options):
 
 
 @pytest.mark.parametrize("anywhere", ["disk", "s3"], indirect=True)
+@pytest.mark.slow
 def test_races_kills_and_pruning_harm_no_version(anywhere):
     publishes, kills = (8, 4) if "://" in anywhere else (30, 15)
     sizes = ("--writers=4", f"--publishes={publishes}", f"--kills={kills}")

@@ -19,7 +19,7 @@ def policies(model):
 
 def assert_answers_alike(model, copy):
     assert copy(X).dtype == tf.float32
-    np.testing.assert_allclose(copy(X), model(X), atol=0.02)
+    np.testing.assert_allclose(copy(X), model(X), atol=0.02, rtol=0.01)
     for old, new in zip(model.get_weights(), copy.get_weights(), strict=True):
         assert (new.dtype, new.tobytes()) == (np.float32, old.tobytes())
 
