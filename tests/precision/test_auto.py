@@ -35,8 +35,8 @@ def test_the_search_passes_in_logarithmic_trials(count, culprits):
 
     found = ladder.fewest_upgrades(upgrades, passes)
     assert needed <= set(found)
-    assert len(trials) <= ladder.ROUNDS * (math.log2(count) + 3)
-    if len(needed) < 2:
+    assert len(trials) <= 2 * math.log2(count) + 5
+    if len(needed) <= 2:
         assert set(found) == needed
 
 

@@ -1,5 +1,6 @@
 """`auto`: for each tensor, the smallest of int8, float16 and float32 with which the gate passes."""
 
+import collections
 import itertools
 import math
 import shutil
@@ -32,6 +33,7 @@ class Search:
     def __init__(self, port: Port, ranking: Ranking, limits: Limits, scratch: Path) -> None:
         self._port, self._ranking, self._limits, self._scratch = port, ranking, limits, scratch
         self._ladder = ladder.rank_upgrades(ranking.options)
+        self._faults: collections.Counter[int] = collections.Counter()
         self._trials: list[dict[str, Any]] = []
 
     def run(self, calls: Sequence[Call]) -> tuple[Plan, dict[str, Any]]:
@@ -73,29 +75,40 @@ class Search:
         plan, asked = self._ranking.plan(taken), [pair for group in groups for pair in group]
         apply_plan(self._port.prepare()[0].draft, plan, self._scratch)
         with Subject.result(self._scratch, self._port.device is not None) as result:
-            answers = result.answer([call for call, _ in asked])
+            answers = self._close_answers(result, asked)
         shutil.rmtree(self._scratch)
-        good = [answer for answer in answers if not isinstance(answer, LoaderError)]
-        verdicts = []
-        if len(good) == len(asked):
-            starts = sorted({0, len(asked) - len(groups[-1])})
-            verdicts = [self._judge(asked[start:], good[start:]) for start in starts]
-        passed = bool(verdicts) and all(verdict.passed for verdict in verdicts)
-        passed = passed and all(map(self._is_close_alone, asked, good))
-        self._trials.append(
-            {
-                "bytes": sum(tensor.bytes for tensor in plan.tensors),
-                "rows": sum(call.rows for call, _ in asked),
-                "max_error": verdicts[0].max_error if verdicts else None,
-                "passed": passed,
-            }
+        starts = {0, len(asked) - len(groups[-1])}
+        passed = answers is not None and all(
+            self._judge(asked[start:], answers[start:]).passed for start in starts
         )
+        size, rows = sum(t.bytes for t in plan.tensors), sum(call.rows for call, _ in asked)
+        self._trials.append({"bytes": size, "rows": rows, "passed": passed})
         return passed
 
-    def _is_close_alone(self, asked: tuple[Call, Arrays], answer: Arrays) -> bool:
-        """The search ends at the very limit, where loud requests could hide a quiet one's error."""
-        figures = self._judge([asked], [answer]).figures
-        return all(f.error <= f.error_limit for f in figures if f.error and f.error_limit)
+    def _close_answers(self, result: Subject, asked: _Asked) -> list[Arrays] | None:
+        """The answers, or None as soon as one request alone is over the limit.
+
+        The search ends at the very limit, where loud requests could hide a quiet one's error.
+        Requests that failed before go first, where order is free, so a bad trial ends early.
+        """
+        if result.load_error("cpp"):
+            return None
+        order = range(len(asked))
+        answers = {}
+        for position in (
+            order if result.remembers else sorted(order, key=lambda p: -self._faults[p])
+        ):
+            answer = result.attempt(asked[position][0])
+            if isinstance(answer, LoaderError) or any(
+                figure.error
+                and figure.error_limit is not None
+                and figure.error > figure.error_limit
+                for figure in self._judge([asked[position]], [answer]).figures
+            ):
+                self._faults[position] += 1
+                return None
+            answers[position] = answer
+        return [answers[position] for position in order]
 
     def _judge(self, asked: _Asked, answers: Sequence[Arrays]) -> Verdict:
         return compare([call for call, _ in asked], [a for _, a in asked], answers, self._limits)

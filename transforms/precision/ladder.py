@@ -5,8 +5,6 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-ROUNDS = 3
-
 
 class Option(NamedTuple):
     """One way to store a tensor."""
@@ -43,26 +41,24 @@ def best_of(upgrades: Iterable[Upgrade]) -> dict[str, Option]:
 
 
 def fewest_upgrades(ladder: Sequence[Upgrade], passes: Passes) -> list[Upgrade]:
-    """Bisects for the shortest start of the ladder that passes; the whole is taken to pass.
+    """Bisects for the shortest run of the ladder that passes; the whole is taken to pass.
 
-    The ranking is only a guess. The last upgrade of that start is known to matter, so it is kept,
-    and if half of the others can then go, they are searched in the same way.
+    The ranking is only a guess, so the run is trimmed from its end and then from its start. Each
+    trim stops at an upgrade that matters, and those two may turn out to be enough.
     """
     needed: list[Upgrade] = []
+    rest = list(ladder)
 
     def enough(count: int) -> bool:
-        return passes([*ladder[:count], *needed])
+        return passes([*rest[:count], *needed])
 
-    limit = len(ladder)
-    for _ in range(ROUNDS):
-        if not limit or enough(0):
+    for _ in ("end", "start"):
+        if not rest or enough(0):
             return needed
-        count = bisect.bisect_left(range(limit), True, lo=1, key=enough)
-        needed.append(ladder[count - 1])
-        limit = (count - 1) // 2
-        if count == 1 or not enough(limit):
-            return [*ladder[: count - 1], *needed]
-    return [*ladder[:limit], *needed]
+        count = bisect.bisect_left(range(len(rest)), True, lo=1, key=enough)
+        needed.append(rest[count - 1])
+        rest = rest[: count - 1][::-1]
+    return needed if not rest or enough(0) else [*rest, *needed]
 
 
 def climb(ladder: Sequence[Upgrade], taken: Sequence[Upgrade], passes: Passes) -> list[Upgrade]:
