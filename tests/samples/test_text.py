@@ -108,7 +108,7 @@ def test_the_header_is_found_without_knowing_the_names(tmp_path, name):
         ("a.csv", "x,z\n", "it has no rows"),
         ("a.csv", "", "it has no rows"),
         ("a.csv", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        ("a.csv.gz", gzip.compress(b"x\n1\n" * 999)[:-9], "damaged or cut short"),
+        ("a.csv.gz", gzip.compress(b"x\n1\n" * 999, mtime=0)[:-9], "damaged or cut short"),
         ("a.jsonl", '{"x": 1}\n{"x": }\n', "line 2: it is not JSON"),
         ("a.jsonl", '{"x": 1}\n{"z": 1}\n', "line 2: it has no 'x'"),
         ("a.jsonl", '{"x": 1, "x": 2}\n', "the key 'x' is repeated"),

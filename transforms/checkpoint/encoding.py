@@ -1,6 +1,6 @@
 """How float32 values are stored narrow, and the arithmetic both ways.
 
-`precision/widening.py` builds the same decoding out of TensorFlow ops.
+`precision/decoding.py` builds the same decoding out of TensorFlow ops.
 """
 
 import math
