@@ -90,7 +90,7 @@ def _time_all(
             {p: partial(m.run, "serving_default", rows.batch(size)) for p, m in loaded.items()},
             rounds,
         )
-        for size, rounds in ((1, 25), (32, 2))
+        for size, rounds in ((1, 25), (32, 9))
     ]
     return [load, *latencies]
 
