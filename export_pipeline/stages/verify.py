@@ -126,12 +126,21 @@ def _refusal(work: Work, result: Path, report: Report) -> ExportError:
     lines = report.failures[:_MOST_FAILURES_SHOWN]
     if hidden := len(report.failures) - len(lines):
         lines.append(f"And {hidden} more.")
-    blamed = blame(work.reference, result) if report.answers_differ else []
+    plan = work.notes.get("plan", {})
+    overflows = plan.get("precision") == "mixed_float16" and any(
+        verdict.new_non_finite for verdict in report.verdicts.values()
+    )
+    blamed = blame(work.reference, result) if report.answers_differ and not overflows else []
     blamed = [(path, error) for path, error in blamed[:_MOST_TENSORS_BLAMED] if error]
     if blamed:
         worst = ", ".join(f"{path} ({error:.2g})" for path, error in blamed)
         lines.append(f"The tensors most to blame, by relative error: {worst}.")
-    if report.answers_differ and work.notes.get("plan", {}).get("tensors"):
+    if overflows:
+        lines.append(
+            "An activation has probably passed 65504, the largest float16. Try `mixed_bfloat16`, "
+            "which has float32's range, or name that layer in `keep_float32`."
+        )
+    elif report.answers_differ and plan.get("tensors"):
         lines.append("Try `keep_float32`, a wider precision, or `precision: auto`.")
     if report.answers_differ and not work.settings.samples:
         lines.append("The inputs were generated; `samples` would judge it on real ones.")

@@ -83,6 +83,16 @@ def test_a_refusal_names_the_output_the_limit_and_the_tensor(classifier, tmp_pat
     assert refusal.value.notes["gate"]["blame"][0]["path"] == "kernel"
 
 
+def test_an_activation_beyond_float16_is_not_blamed_on_the_weights(classifier, tmp_path):
+    loud = INPUTS * 1e5
+    assert np.abs(loud @ classifier_weights()).max() > 65504
+    samples = save_samples(tmp_path / "rows.npz", rows=loud)
+    work = ported(classifier, tmp_path, precision="mixed_float16", samples=samples)
+    with pytest.raises(ExportError, match=r"passed 65504.*mixed_bfloat16") as refusal:
+        verify(work, tmp_path)
+    assert refusal.value.notes["gate"]["blame"] == []
+
+
 def test_a_port_that_is_wrong_on_purpose_is_refused(classifier, tmp_path):
     transposed = save_classifier(tmp_path / "transposed", classifier_weights().T)
     wrong = ported(transposed, tmp_path, precision="float16")

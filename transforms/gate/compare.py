@@ -44,6 +44,9 @@ class Verdict:
     accuracy: dict[str, Any] | None = None
     """For the labelled output that lost most; None if no output predicts the labels."""
 
+    new_non_finite: int = 0
+    """How many NaNs and infinities the result gives where the source does not."""
+
     @property
     def passed(self) -> bool:
         return not self.failures
@@ -119,6 +122,7 @@ class _Output:
             source, result = map(measures.widened, _joined(self._pairs))
             difference = measures.float_difference(source, result, self._error_limit)
             verdict.failures += self._float_failures(difference, source.size)
+            verdict.new_non_finite += difference.new_non_finite
             error, what = difference.error, "top classes"
             same, total = self._top_classes(difference.scale, is_labelled)
         else:
