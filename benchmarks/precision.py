@@ -1,6 +1,7 @@
 """DistilBERT at each precision, against float32 and against Grappler's bfloat16 rewrite."""
 
 import argparse
+import random
 import statistics
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from export_pipeline.transforms.gate.loaders import CppModel
 STORED = ("float16", "bfloat16", "int8", "auto")
 MIXED = ("mixed_bfloat16", "mixed_float16")
 GRAPPLER = "Grappler bfloat16"
+CONTROL = "float32 again"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             logits = exact if precision == "float32" else some.logits(folder)
             quality[precision] = (len(logits), *some.quality(logits, exact[:count]))
         sizes = {p: folder_bytes(f) / folder_bytes(models["float32"]) for p, f in models.items()}
-        load, single, batched = _time_all(models, rows, has_bfloat16)
+        load, single, batched = _time_all(models | {CONTROL: models["float32"]}, rows, has_bfloat16)
     print(f"{'':18}  bytes  rows right  same   error   load batch 1 batch 32")
     for p in models:
         count, right, same, error = quality[p]
@@ -48,6 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             f"{p:18} {sizes[p]:6.4f} {count:5} {right:5} {same:5} {error:7.4f} "
             f"{load[p]:5.2f}x {single[p]:6.2f}x {batched[p]:7.2f}x"
         )
+    noise = f"{load[CONTROL]:5.2f}x {single[CONTROL]:6.2f}x {batched[CONTROL]:7.2f}x"
+    print(f"{CONTROL + ', to show the noise':51} {noise}")
     _judge_all(sizes, load, single, batched, has_bfloat16)
     if "int8" in quality:
         judge("int8 predictions that differ", quality["int8"][0] - quality["int8"][2], at_most=1)
@@ -78,7 +82,7 @@ def _time_all(
     models: Mapping[str, Path], rows: sentiment.Sentences, has_bfloat16: bool
 ) -> list[dict[str, float]]:
     """Load time, and latency at batch 1 and 32, each as a multiple of float32's."""
-    load = _in_turns({p: partial(_load, folder, rows) for p, folder in models.items()}, 7)
+    load = _in_turns({p: partial(_load, folder, rows) for p, folder in models.items()}, 11)
     loaded = {precision: CppModel(folder) for precision, folder in models.items()}
     if has_bfloat16:
         config = tf.compat.v1.ConfigProto()
@@ -90,7 +94,7 @@ def _time_all(
             {p: partial(m.run, "serving_default", rows.batch(size)) for p, m in loaded.items()},
             rounds,
         )
-        for size, rounds in ((1, 25), (32, 9))
+        for size, rounds in ((1, 51), (32, 21))
     ]
     return [load, *latencies]
 
@@ -102,16 +106,20 @@ def _load(folder: Path, rows: sentiment.Sentences) -> None:
 
 
 def _in_turns(works: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """In turns, so that a busy spell on the machine falls on all alike. Round 0 warms up."""
+    """The median of each round's ratio, as the machine's speed drifts. Round 0 warms up."""
     seconds: dict[str, list[float]] = {name: [] for name in works}
+    draw = random.Random(0)
     for _ in range(rounds + 1):
-        for name, work in works.items():
+        for name in draw.sample(list(works), len(works)):
             started = time.perf_counter()
-            work()
+            works[name]()
             seconds[name].append(time.perf_counter() - started)
-    medians = {name: statistics.median(times[1:]) for name, times in seconds.items()}
-    print(f"float32 takes {medians['float32'] * 1000:.0f} ms")
-    return {name: median / medians["float32"] for name, median in medians.items()}
+    base = seconds["float32"][1:]
+    print(f"float32 takes {statistics.median(base) * 1000:.0f} ms")
+    return {
+        name: statistics.median(ours / theirs for ours, theirs in zip(times[1:], base, strict=True))
+        for name, times in seconds.items()
+    }
 
 
 def _judge_all(
@@ -126,6 +134,7 @@ def _judge_all(
             judge(f"{precision} bytes", sizes[precision], at_most=goal)
     for precision in (p for p in STORED if p in sizes):
         judge(f"{precision} latency at batch 1", single[precision], at_most=1.05)
+        judge(f"{precision} latency at batch 32", batched[precision], at_most=1.05)
         judge(f"{precision} load time", load[precision], at_most=1.05)
     if not has_bfloat16:
         print("  mixed_bfloat16's goals: NOT MEASURED, for want of AVX512_BF16 or AMX")
