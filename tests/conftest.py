@@ -1,5 +1,6 @@
 import os
 import random
+import signal
 
 import pytest
 from hypothesis import settings
@@ -9,6 +10,8 @@ from tests.offline.guard import Guard
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # tf.Transform would otherwise switch `tf.keras` for every later test in the process.
 os.environ.setdefault("TF_USE_LEGACY_KERAS", "0")
+# A shell's background job ignores Ctrl-C, and so would every process that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")

@@ -119,9 +119,13 @@ def test_state_that_the_module_itself_tracks_is_saved_too(tmp_path):
     )
 
 
-def test_make_and_track_object_is_honoured(tmp_path):
+@pytest.mark.parametrize("state", [{}, {"current_state": None}], ids=["new", "after an analysis"])
+def test_make_and_track_object_is_honoured(tmp_path, monkeypatch, state):
     import tensorflow_transform as tft
 
+    local = threading.local()
+    vars(local).update(state)
+    monkeypatch.setattr(tft.graph_context.TFGraphContext, "_thread_local", local)
     module = tf.Module()
 
     @serving(X)
@@ -135,7 +139,7 @@ def test_make_and_track_object_is_honoured(tmp_path):
     assert module.named.factor.numpy() == 2.0
     assert {type(item) for item in module.trackable_objects} == {tf.lookup.StaticHashTable}
     assert tft.annotators._OBJECT_TRACKER is None
-    assert tft.graph_context.TFGraphContext.get_module_to_export() is None
+    assert vars(local) == state
     assert_answers(save(module, tmp_path, "serve"), [("serve", {"x": [1.0]}, {"output_0": [6.0]})])
 
 
