@@ -1,10 +1,11 @@
-"""What the benchmarks share: the processor, fresh processes, and verdicts."""
+"""What the benchmarks share: the processor, fresh processes, timing, and verdicts."""
 
 import multiprocessing
 import os
 import platform
 import re
 import sys
+import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -30,6 +31,12 @@ def processor() -> str:
 def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
 
 
 def memory_megabytes(field: str = "VmRSS") -> float:

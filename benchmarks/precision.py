@@ -5,7 +5,6 @@ import random
 import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from benchmarks import sentiment
-from benchmarks.measuring import cpu_flags, folder_bytes, judge
+from benchmarks.measuring import cpu_flags, folder_bytes, judge, seconds_of
 from export_pipeline.transforms.gate.loaders import CppModel
 
 STORED = ("float16", "bfloat16", "int8", "auto")
@@ -43,15 +42,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             quality[precision] = (len(logits), *some.quality(logits, exact[:count]))
         sizes = {p: folder_bytes(f) / folder_bytes(models["float32"]) for p, f in models.items()}
         load, single, batched = _time_all(models | {CONTROL: models["float32"]}, rows, has_bfloat16)
+    times = {p: f"{load[p]:5.2f}x {single[p]:6.2f}x {batched[p]:7.2f}x" for p in load}
     print(f"{'':18}  bytes  rows right  same   error   load batch 1 batch 32")
     for p in models:
         count, right, same, error = quality[p]
-        print(
-            f"{p:18} {sizes[p]:6.4f} {count:5} {right:5} {same:5} {error:7.4f} "
-            f"{load[p]:5.2f}x {single[p]:6.2f}x {batched[p]:7.2f}x"
-        )
-    noise = f"{load[CONTROL]:5.2f}x {single[CONTROL]:6.2f}x {batched[CONTROL]:7.2f}x"
-    print(f"{CONTROL + ', to show the noise':51} {noise}")
+        print(f"{p:18} {sizes[p]:6.4f} {count:5} {right:5} {same:5} {error:7.4f} {times[p]}")
+    print(f"{CONTROL + ', to show the noise':51} {times[CONTROL]}")
     _judge_all(sizes, load, single, batched, has_bfloat16)
     if "int8" in quality:
         judge("int8 predictions that differ", quality["int8"][0] - quality["int8"][2], at_most=1)
@@ -111,9 +107,7 @@ def _in_turns(works: Mapping[str, Callable[[], object]], rounds: int) -> dict[st
     draw = random.Random(0)
     for _ in range(rounds + 1):
         for name in draw.sample(list(works), len(works)):
-            started = time.perf_counter()
-            works[name]()
-            seconds[name].append(time.perf_counter() - started)
+            seconds[name].append(seconds_of(works[name]))
     base = seconds["float32"][1:]
     print(f"float32 takes {statistics.median(base) * 1000:.0f} ms")
     return {

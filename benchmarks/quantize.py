@@ -5,12 +5,11 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import sentiment
-from benchmarks.measuring import folder_bytes, judge
+from benchmarks.measuring import folder_bytes, judge, seconds_of
 
 _THEIRS = """
 import sys
@@ -61,13 +60,7 @@ def _time_each(source: Path, samples: Path, folder: Path) -> list[float]:
         lambda: sentiment.export(source, folder / "gated", precision="int8", samples=samples),
         lambda: sentiment.export(source, folder / "bare", precision="int8", verify="none"),
     )
-    return [_seconds(work) for work in works]
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
+    return [seconds_of(work) for work in works]
 
 
 if __name__ == "__main__":

@@ -5,11 +5,11 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-from benchmarks.measuring import EXECUTABLE, judge
+from benchmarks.measuring import EXECUTABLE, judge, seconds_of
 
 GOAL = 0.15
 _DEMO = Path(__file__).parents[1] / "configs/models/reviews.py"
@@ -28,9 +28,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     }
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "bad.yaml").write_text(_BAD_CONFIG)
-        _seconds([EXECUTABLE, "export", f"{_DEMO}:build", "model"], 0, folder)
+        _run([EXECUTABLE, "export", f"{_DEMO}:build", "model"], 0, folder)
+        works = [partial(_run, *each, folder) for each in commands.values()]
         # In turns, so that a busy spell on the machine falls on all alike.
-        rounds = [[_seconds(*each, folder) for each in commands.values()] for _ in range(repeats)]
+        rounds = [[seconds_of(work) for work in works] for _ in range(repeats)]
     baseline, *others = map(statistics.median, zip(*rounds, strict=True))
     print(f"{'import tensorflow':18} {baseline:6.2f} s   (medians of {repeats})")
     for name, seconds in zip(list(commands)[1:], others, strict=True):
@@ -38,12 +39,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _seconds(command: list[str], exit_code: int, folder: str) -> float:
-    started = time.perf_counter()
+def _run(command: list[str], exit_code: int, folder: str) -> None:
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     if done.returncode != exit_code:
         raise RuntimeError(f"{command} exited with {done.returncode}:\n{done.stderr}")
-    return time.perf_counter() - started
 
 
 if __name__ == "__main__":
