@@ -6,11 +6,11 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from export_pipeline.transforms.gate.calls import make_calls
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.precision.auto import Search
 from export_pipeline.transforms.precision.port import Port
 from export_pipeline.transforms.precision.ranking import Ranking
+from export_pipeline.transforms.samples.calls import make_calls
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.weights.inventory import second_moments
 

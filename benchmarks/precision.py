@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from benchmarks import sentiment
 from benchmarks.measuring import cpu_flags, folder_bytes, judge, seconds_of
-from export_pipeline.transforms.gate.loaders import CppModel
+from export_pipeline.transforms.runtime.loaders import CppModel
 
 STORED = ("float16", "bfloat16", "int8", "auto")
 MIXED = ("mixed_bfloat16", "mixed_float16")

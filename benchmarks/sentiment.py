@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.measuring import EXECUTABLE
-from export_pipeline.transforms.gate.loaders import CppModel
+from export_pipeline.transforms.runtime.loaders import CppModel
 
 _CONFIGS = Path(__file__).parents[1] / "configs"
 Columns = dict[str, np.ndarray]

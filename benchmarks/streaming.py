@@ -97,7 +97,7 @@ def _serving_memory(folder: Path) -> float:
 
     import numpy as np
 
-    from export_pipeline.transforms.gate.loaders import CppModel
+    from export_pipeline.transforms.runtime.loaders import CppModel
 
     imported = memory_megabytes()
     with CppModel(folder) as model:

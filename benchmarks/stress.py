@@ -28,7 +28,7 @@ from typing import Any
 
 from export_pipeline import storage
 from export_pipeline.storage.schemes import backend_for
-from export_pipeline.store import Manifest, VersionStore
+from export_pipeline.versions import Manifest, VersionStore
 
 SEAL = "saved_model.pb"
 FILES = {

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from export_pipeline.pipeline import requests
-from export_pipeline.pipeline.job import Choices
-from export_pipeline.pipeline.results import Result
-from export_pipeline.pipeline.running import run_config, run_export
-from export_pipeline.pipeline.watching import Watcher
+from export_pipeline.pipeline import arguments
+from export_pipeline.pipeline.run import run_config, run_export
+from export_pipeline.pipeline.watcher import Watcher
+from export_pipeline.plan.job import RunOptions
+from export_pipeline.plan.result import Result
 from export_pipeline.storage.locations import AnyLocation
 from export_pipeline.transforms.errors import ExportError, UsageError
 
@@ -29,11 +29,11 @@ def export(
     the function itself, if it lies at the top level of a file: a child process imports it.
     """
     keys = settings | {"source": _name_of(source) if callable(source) else source}
-    checked, model_dir = requests.one_export(keys, model_dir)
-    page = requests.report_file(report)
-    choices = Choices(force, dry_run, bool(page))
-    result = run_export(checked, model_dir, choices, Watcher())
-    requests.write_report([result], page)
+    checked, model_dir = arguments.one_export(keys, model_dir)
+    page = arguments.report_file(report)
+    run_options = RunOptions(force, dry_run, bool(page))
+    result = run_export(checked, model_dir, run_options, Watcher())
+    arguments.write_report([result], page)
     if result.error:
         raise ExportError(result.error)
     return result
@@ -52,11 +52,11 @@ def run(
 
     A failed export is a result with the status `failed`. A bad config raises `ExportError`.
     """
-    loaded = requests.config_file(config, [only] if isinstance(only, str) else only)
-    page = requests.report_file(report)
-    choices = Choices(force, dry_run, bool(page))
-    results = run_config(loaded, choices, beam_options, Watcher())
-    requests.write_report(results, page)
+    loaded = arguments.config_file(config, [only] if isinstance(only, str) else only)
+    page = arguments.report_file(report)
+    run_options = RunOptions(force, dry_run, bool(page))
+    results = run_config(loaded, run_options, beam_options, Watcher())
+    arguments.write_report(results, page)
     return results
 
 

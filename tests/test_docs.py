@@ -21,7 +21,7 @@ COMMANDS = {
 
 @pytest.fixture
 def checkout(tmp_path):
-    for folder in ("configs", "tests/store/fixtures"):
+    for folder in ("configs", "tests/versions/fixtures"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     return tmp_path
 

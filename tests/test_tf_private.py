@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from export_pipeline.transforms import tf_private
+from export_pipeline.transforms.compat import tf_private
 
 ROOT = Path(__file__).parent.parent
 

@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING
 from export_pipeline.transforms.lazy import lazy_attributes
 
 if TYPE_CHECKING:
+    from export_pipeline.transforms.checkpoint.statistics import (
+        weight_statistics as weight_statistics,
+    )
     from export_pipeline.transforms.live.blend import blend_weights as blend_weights
     from export_pipeline.transforms.live.compare import compare_modules as compare_modules
     from export_pipeline.transforms.live.device import switch_device as switch_device
@@ -20,7 +23,6 @@ if TYPE_CHECKING:
     from export_pipeline.transforms.live.predict import predict as predict
     from export_pipeline.transforms.live.transfer import transfer_weights as transfer_weights
     from export_pipeline.transforms.live.vocabulary import remap_vocabulary as remap_vocabulary
-    from export_pipeline.transforms.statistics import weight_statistics as weight_statistics
     from export_pipeline.transforms.tracing.module import (
         trace_and_update_module as trace_and_update_module,
     )
@@ -37,7 +39,7 @@ _HOMES = {
     "switch_precision": "live.policy",
     "trace_and_update_module": "tracing.module",
     "transfer_weights": "live.transfer",
-    "weight_statistics": "statistics",
+    "weight_statistics": "checkpoint.statistics",
 }
 __all__ = list(_HOMES)
 __getattr__ = lazy_attributes(__name__, _HOMES)

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from export_pipeline.children import run_in_child
 from export_pipeline.cli import terminal
 from export_pipeline.cli.inspect import model_location, refuse_missing
+from export_pipeline.isolation import run_in_child
 from export_pipeline.transforms.errors import UsageError
 
 HELP = "Show what differs between two models. Exit 0: nothing; 1: something; 2: trouble."
@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> int:
     refuse_missing(options.a, options.b)
     with terminal.progress("comparing"):
         document = run_in_child(
-            "export_pipeline.catalog.difference:diff_models",
+            "export_pipeline.inspection.difference:diff_models",
             *(options.a, options.b, options.samples, options.label),
         )
     if options.report:

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from export_pipeline.children import debugging
 from export_pipeline.cli import terminal
 from export_pipeline.cli.summary import print_summary
-from export_pipeline.pipeline.results import Result
-from export_pipeline.pipeline.watching import Watcher
+from export_pipeline.isolation import debugging
+from export_pipeline.pipeline.watcher import Watcher
+from export_pipeline.plan.result import Result
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
@@ -96,7 +96,7 @@ def conclude(results: Sequence[Result], options: argparse.Namespace, report: Pat
 
 def _write_report(results: Sequence[Result], file: Path) -> bool:
     """Tells of a failure itself, since stdout has had its one document."""
-    from export_pipeline.pipeline.requests import write_report
+    from export_pipeline.pipeline.arguments import write_report
 
     try:
         write_report(results, file)

@@ -21,16 +21,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     # Imported late, so that neither --help nor a mistake in a flag waits for them.
-    from export_pipeline.pipeline import requests
+    from export_pipeline.pipeline import arguments
 
     keys = settings_in(options) | {"source": options.source}
-    settings, model_dir = requests.one_export(keys, options.model_dir)
-    report = requests.report_file(options.report)
+    settings, model_dir = arguments.one_export(keys, options.model_dir)
+    report = arguments.report_file(options.report)
 
-    from export_pipeline.pipeline.job import Choices
-    from export_pipeline.pipeline.running import run_export
+    from export_pipeline.pipeline.run import run_export
+    from export_pipeline.plan.job import RunOptions
 
     with display.live(1) as watcher:
-        choices = Choices(options.force, options.dry_run, bool(report))
-        results = [run_export(settings, model_dir, choices, watcher)]
+        run_options = RunOptions(options.force, options.dry_run, bool(report))
+        results = [run_export(settings, model_dir, run_options, watcher)]
     return display.conclude(results, options, report)

@@ -5,10 +5,10 @@ import os
 import re
 from pathlib import Path
 
-from export_pipeline.children import run_in_child
 from export_pipeline.cli import terminal
 from export_pipeline.config import paths
 from export_pipeline.config.fields import FunctionName
+from export_pipeline.isolation import run_in_child
 from export_pipeline.transforms.errors import UsageError
 
 HELP = "Show a model's signatures, weights, tables, assets and ops, and whether Serving can run it."
@@ -55,7 +55,7 @@ def run(options: argparse.Namespace) -> int:
     refuse_missing(options.model)
     with terminal.progress("inspecting"):
         document = run_in_child(
-            "export_pipeline.catalog.inspection:inspect_model",
+            "export_pipeline.inspection.document:inspect_model",
             options.model,
             options.tensor,
             regions,

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NoReturn
 
-from export_pipeline.children import debugging
 from export_pipeline.cli import terminal
 from export_pipeline.cli.arguments import parse
+from export_pipeline.isolation import debugging
 from export_pipeline.transforms.errors import UsageError
 
 
@@ -60,7 +60,7 @@ def _warn_of_thread(failure: threading.ExceptHookArgs) -> None:
 
 def _leave(code: int) -> NoReturn:
     """Exits without waiting for a runner's threads."""
-    from export_pipeline.children import stop_children
+    from export_pipeline.isolation import stop_children
 
     stop_children()
     os._exit(code)

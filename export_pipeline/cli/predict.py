@@ -21,11 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from export_pipeline import storage
-    from export_pipeline.batch.predict import Request, predict_file
+    from export_pipeline.predict.launch import PredictRequest, predict_file
 
     locations = map(storage.absolute, (options.model, options.input, options.output))
     model, rows, output = locations
-    request = Request(
+    request = PredictRequest(
         model,
         rows,
         output,

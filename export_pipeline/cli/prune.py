@@ -3,8 +3,8 @@
 import argparse
 
 from export_pipeline.cli import terminal
-from export_pipeline.store import VersionStore
-from export_pipeline.store.store import no_versions
+from export_pipeline.versions import VersionStore
+from export_pipeline.versions.store import no_versions
 
 HELP = "Delete all but the highest versions. The last good version always stays."
 

@@ -3,7 +3,7 @@
 import argparse
 
 from export_pipeline.cli import terminal
-from export_pipeline.store import VersionStore
+from export_pipeline.versions import VersionStore
 
 HELP = "Republish an earlier version under a new number, and hold back what came after it."
 

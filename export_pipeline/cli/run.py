@@ -28,16 +28,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     # Imported late, so that neither --help nor a mistake in the config waits for them.
-    from export_pipeline.pipeline import requests
+    from export_pipeline.pipeline import arguments
 
-    config = requests.config_file(options.config, options.only)
-    report = requests.report_file(options.report)
+    config = arguments.config_file(options.config, options.only)
+    report = arguments.report_file(options.report)
 
-    from export_pipeline.pipeline.job import Choices
-    from export_pipeline.pipeline.running import run_config
+    from export_pipeline.pipeline.run import run_config
+    from export_pipeline.plan.job import RunOptions
 
-    choices = Choices(options.force, options.dry_run, bool(report))
+    run_options = RunOptions(options.force, options.dry_run, bool(report))
     beam_options = options.beam_options + [SHARED_DISK] * options.shared_disk
     with display.live(len(config.exports)) as watcher:
-        results = run_config(config, choices, beam_options, watcher)
+        results = run_config(config, run_options, beam_options, watcher)
     return display.conclude(results, options, report)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from export_pipeline.cli import terminal
-from export_pipeline.pipeline.results import Result
+from export_pipeline.plan.result import Result
 
 _STYLES = {
     "published": "green",

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from export_pipeline.children.printing import safe as safe
+from export_pipeline.isolation.printing import safe as safe
 from export_pipeline.transforms.progress import listening
 
 if TYPE_CHECKING:

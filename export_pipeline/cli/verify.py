@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from export_pipeline import storage
-from export_pipeline.children import prepare_children, run_in_child
 from export_pipeline.cli import terminal
 from export_pipeline.config.fields import FunctionName
 from export_pipeline.config.flags import add_setting_flags, settings_in
 from export_pipeline.config.loading import settings_from
 from export_pipeline.config.settings import Settings
+from export_pipeline.isolation import prepare_children, run_in_child
 from export_pipeline.stages.work import Work
-from export_pipeline.store.manifest import MANIFEST, Manifest
 from export_pipeline.transforms.errors import ExportError, UsageError
 from export_pipeline.transforms.sources.detect import detect
+from export_pipeline.versions.manifest import MANIFEST, Manifest
 
 HELP = "Check that a model answers as its source does, and publish nothing."
 

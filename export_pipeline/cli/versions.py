@@ -4,8 +4,8 @@ import argparse
 from typing import Any
 
 from export_pipeline.cli import terminal
-from export_pipeline.store import Version, VersionStore
-from export_pipeline.store.store import no_versions
+from export_pipeline.versions import Version, VersionStore
+from export_pipeline.versions.store import no_versions
 
 HELP = "List a model's versions, with their time, precision, size and gate figures."
 

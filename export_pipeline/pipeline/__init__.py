@@ -1,1 +1,1 @@
-"""Takes exports from settings to results: plans them, then runs the stages, on Beam or not."""
+"""Runs planned exports through the stages, on Beam or not, and publishes them."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from export_pipeline.config.fields import Location
-from export_pipeline.pipeline.job import Job
+from export_pipeline.plan.job import Job
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import UsageError
 

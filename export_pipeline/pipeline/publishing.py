@@ -4,12 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from export_pipeline import storage
-from export_pipeline.pipeline.identity import libraries
-from export_pipeline.pipeline.inputs import Inputs
-from export_pipeline.pipeline.job import Job
-from export_pipeline.pipeline.judging import holds_on
-from export_pipeline.store import Manifest, Version, VersionStore
+from export_pipeline.plan.identity import libraries
+from export_pipeline.plan.inputs import Inputs
+from export_pipeline.plan.job import Job
+from export_pipeline.plan.retention import pruned
+from export_pipeline.plan.unchanged import holds_on
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.versions import Manifest, Version, VersionStore
 
 _NOT_IN_NOTES = ("plan", "gate", "figures")
 
@@ -17,7 +18,7 @@ _NOT_IN_NOTES = ("plan", "gate", "figures")
 def publish(job: Job, folder: Path) -> Job:
     store = VersionStore(job.model_dir)
     holds = holds_on(job.identity, store)  # A rollback may have come while the export ran.
-    if holds and not job.choices.force:
+    if holds and not job.run_options.force:
         return job.ending("held", store.newest(), reason=str(next(iter(holds.values()))), notes={})
     job = noting_moved_inputs(job)
     version = store.publish(folder, _manifest(job), job.id, job.settings.version_number)
@@ -46,23 +47,10 @@ def loads_from(location: str) -> bool:
     return "[" not in location and "\\" not in location
 
 
-def pruned(job: Job, store: VersionStore) -> Job:
-    """Applies `keep_versions` to a job that has ended. Its version stands whatever happens."""
-    result = job.result
-    if result is None or result.status == "held" or job.settings.keep_versions is None:
-        return job
-    try:
-        store.prune(job.settings.keep_versions, spare=result.version)
-    except ExportError as error:
-        warning = f"old versions were not pruned: {error}"
-        return replace(job, result=replace(result, warnings=(*result.warnings, warning)))
-    return job
-
-
 def noting_moved_inputs(job: Job) -> Job:
     """If an input was written to since it was hashed, no later run may trust the key."""
     # Once shipped, the launcher's files are out of reach, and their copies cannot change.
-    watched = {place for place in job.stamps if storage.is_remote(place) or not job.shipment}
+    watched = {place for place in job.stamps if storage.is_remote(place) or not job.uploaded}
     try:
         now = Inputs(job.settings, only=watched).stamps()
     except (ExportError, OSError):

@@ -5,10 +5,10 @@ import contextlib
 import threading
 from collections.abc import Iterator, Sequence
 
-from export_pipeline.children import stop_children
-from export_pipeline.pipeline.job import Job
-from export_pipeline.pipeline.results import Result
-from export_pipeline.pipeline.watching import Watcher
+from export_pipeline.isolation import stop_children
+from export_pipeline.pipeline.watcher import Watcher
+from export_pipeline.plan.job import Job
+from export_pipeline.plan.result import Result
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.progress import listening
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from export_pipeline import storage
 from export_pipeline.pipeline.publishing import loads_from
 from export_pipeline.storage.schemes import backend_for
-from export_pipeline.store.workspaces import (
+from export_pipeline.versions.workspaces import (
     BucketWorkspaces,
     LocalWorkspaces,
     Workspaces,

@@ -11,24 +11,26 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from export_pipeline.children import (
+from export_pipeline.config.fields import FunctionName
+from export_pipeline.isolation import (
     ChildDied,
     ChildTimedOut,
     debugging,
     prepare_children,
     run_in_child,
 )
-from export_pipeline.config.fields import FunctionName
-from export_pipeline.pipeline import files_read, memory, posting, publishing
-from export_pipeline.pipeline.identity import FILES_READ
-from export_pipeline.pipeline.job import Job
-from export_pipeline.pipeline.judging import judge
+from export_pipeline.pipeline import memory, publishing, result_files
 from export_pipeline.pipeline.session import Session
-from export_pipeline.pipeline.site import Site, job_folder, site_of
 from export_pipeline.pipeline.staging import discard
+from export_pipeline.pipeline.worker_files import WorkerFiles, job_folder, worker_files
+from export_pipeline.plan import files_read
+from export_pipeline.plan.identity import FILES_READ
+from export_pipeline.plan.job import Job
+from export_pipeline.plan.retention import pruned
+from export_pipeline.plan.unchanged import judge
 from export_pipeline.stages.work import Work
-from export_pipeline.store import VersionStore
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.versions import VersionStore
 
 _PRELOADED = [f"export_pipeline.stages.{name}" for name in ("trace", "port", "verify")]
 _MISSING_FILE = re.compile("No such file|NotFoundError|does not exist")
@@ -39,7 +41,7 @@ class Step:
     """One labelled stage of the pipeline."""
 
     name: str
-    run: Callable[[Job, Site, str], Job]
+    run: Callable[[Job, WorkerFiles, str], Job]
     wanted: Callable[[Job], object] = lambda job: True
 
     def applies_to(self, job: Job) -> bool:
@@ -52,10 +54,10 @@ class Step:
             return job
         try:
             # A runner may repeat a job that has ended, and whose files are gone.
-            if job.posts_result and not job.result and (result := posting.posted(job)):
+            if job.posts_result and not job.result and (result := result_files.posted(job)):
                 return replace(job, result=result, work=Work(job.settings))
-            with Session.at(job.staging).working(job, self.name), site_of(job) as site:
-                return site.retold(self.run(job, site, self.name))
+            with Session.at(job.staging).working(job, self.name), worker_files(job) as worker:
+                return worker.with_user_paths(self.run(job, worker, self.name))
         except Exception as error:
             if debugging.enabled() and not isinstance(error, ExportError):
                 traceback.print_exc()
@@ -71,15 +73,15 @@ def finish(job: Job) -> Job:
     """Hands in a job's result, and clears its files away."""
     assert job.result
     if job.posts_result:
-        posting.post(job)
+        result_files.post(job)
     discard(job_folder(job))
     Session.at(job.staging).finish(job.id, job.result)
     return job
 
 
-def _in_child(job: Job, site: Site, stage: str) -> Job:
+def _in_child(job: Job, worker: WorkerFiles, stage: str) -> Job:
     """Runs `stages/STAGE.py`, once there is memory for it."""
-    work = site.work(with_code=stage == "trace")
+    work = worker.work(with_code=stage == "trace")
     prepare_children(*_PRELOADED).wait_until_ready()
     budget, seconds = memory.budget(), job.seconds
     need = memory.need(stage, job, work)
@@ -88,7 +90,7 @@ def _in_child(job: Job, site: Site, stage: str) -> Job:
             Session.at(job.staging).check()
             started = time.monotonic()
             try:
-                done = _call(job, site, stage, work)
+                done = _call(job, worker, stage, work)
             except ExportError as error:
                 # The kernel may have killed it for memory that its neighbours took.
                 killed = isinstance(error, ChildDied) and error.code == -signal.SIGKILL
@@ -97,18 +99,18 @@ def _in_child(job: Job, site: Site, stage: str) -> Job:
                     continue
                 return replace(job, seconds=seconds + time.monotonic() - started).failing(error)
         seconds += time.monotonic() - started
-        return replace(site.handed_on(done), seconds=seconds)
+        return replace(worker.upload_outputs(done), seconds=seconds)
 
 
-def _call(job: Job, site: Site, stage: str, work: Work) -> Work:
+def _call(job: Job, worker: WorkerFiles, stage: str, work: Work) -> Work:
     limit = job.settings.timeout
     try:
         return run_in_child(
             f"export_pipeline.stages.{stage}:{stage}",
             work,
-            site.new_folder(stage),
+            worker.new_folder(stage),
             timeout=None if limit is None else limit - job.seconds,
-            import_path=site.import_path() if stage == "trace" else (),
+            import_path=worker.import_path() if stage == "trace" else (),
         )
     except ChildTimedOut:
         raise ExportError(
@@ -120,42 +122,42 @@ def _call(job: Job, site: Site, stage: str, work: Work) -> Work:
         what = f"Tracing {builder}" if builder and stage == "trace" else f"The {stage} stage"
         raise ChildDied(f"{what} crashed. {error}", error.code) from None
     except ExportError as error:
-        if job.shipment and job.shipment.code and _MISSING_FILE.search(str(error)):
+        if job.uploaded and job.uploaded.code and _MISSING_FILE.search(str(error)):
             hint = "Workers get only the builder's modules, and the files that `depends_on` lists."
             raise ExportError(f"{error}\n{hint}") from None
         raise
 
 
-def _trace(job: Job, site: Site, stage: str) -> Job:
-    job = _in_child(job, site, stage)
+def _trace(job: Job, worker: WorkerFiles, stage: str) -> Job:
+    job = _in_child(job, worker, stage)
     if job.result:
         return job
     if isinstance(job.settings.source, FunctionName):
-        job = _identified(job, job.settings.source, site)
+        job = _identified(job, job.settings.source, worker)
     store = VersionStore(job.model_dir)
     newest = store.newest()
     if newest and newest.manifest and newest.manifest.notes.get("export_id") == job.id:
         return publishing.published(job, newest, store)  # By an attempt that died before it told.
-    return publishing.pruned(judge(job, store), store)
+    return pruned(judge(job, store), store)
 
 
-def _identified(job: Job, builder: FunctionName, site: Site) -> Job:
+def _identified(job: Job, builder: FunctionName, worker: WorkerFiles) -> Job:
     """Completes a builder's identity with what tracing has shown."""
     noted = job.work.notes["source"]
     traced = noted["digest"]
     identity = job.identity.marked(traced, noted["weights_digest"])
     if identity.awaited != FILES_READ:
-        return replace(job, identity=identity.knowing(traced))
-    files = files_read.record(noted, builder, site.ready_ns, site.origin)
-    identity = identity.knowing(files_read.digest_of(files))
+        return replace(job, identity=identity.with_part(traced))
+    files = files_read.record(noted, builder, worker.ready_ns, worker.origin)
+    identity = identity.with_part(files_read.digest_of(files))
     return replace(job, identity=identity, work=job.work.noting(files_read=files))
 
 
-def _measure(job: Job, site: Site, stage: str) -> Job:
+def _measure(job: Job, worker: WorkerFiles, stage: str) -> Job:
     """The figures are an extra: trouble in getting them changes no outcome."""
     measured = job
     with contextlib.suppress(ExportError):
-        measured = _in_child(replace(job, result=None), site, stage)
+        measured = _in_child(replace(job, result=None), worker, stage)
     if "figures" not in measured.work.notes:
         return job
     if job.result:
@@ -164,8 +166,8 @@ def _measure(job: Job, site: Site, stage: str) -> Job:
     return measured
 
 
-def _publish(job: Job, site: Site, _stage: str) -> Job:
-    return publishing.publish(job, site.result())
+def _publish(job: Job, worker: WorkerFiles, _stage: str) -> Job:
+    return publishing.publish(job, worker.result())
 
 
 STEPS = (
@@ -174,6 +176,6 @@ STEPS = (
     Step("bundle", _in_child, lambda job: job.settings.preprocess),
     Step("port", _in_child),
     Step("verify", _in_child),
-    Step("measure", _measure, lambda job: job.choices.measure and job.work.result),
+    Step("measure", _measure, lambda job: job.run_options.measure and job.work.result),
     Step("publish", _publish),
 )

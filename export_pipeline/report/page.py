@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 import export_pipeline
-from export_pipeline.children.printing import safe
+from export_pipeline.isolation.printing import safe
 from export_pipeline.report import charts, figures
 from export_pipeline.report.summary import Json, Run
 from export_pipeline.transforms.errors import ExportError

@@ -14,18 +14,18 @@ from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.live import LiveAnswers, record_live_answers
-from export_pipeline.transforms.gate.loaders import brief
-from export_pipeline.transforms.gate.subject import Subject
 from export_pipeline.transforms.precision.detect import precision_of
-from export_pipeline.transforms.preprocessing import layout
-from export_pipeline.transforms.preprocessing.bundle import EXAMPLES_INPUT, Chain
-from export_pipeline.transforms.preprocessing.transform import Transform
+from export_pipeline.transforms.runtime.loaders import brief
+from export_pipeline.transforms.runtime.runner import ModelRunner
 from export_pipeline.transforms.samples import binding
 from export_pipeline.transforms.samples.formats import open_table
 from export_pipeline.transforms.samples.table import find_column
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.writing import copy_folder
 from export_pipeline.transforms.text import listing
+from export_pipeline.transforms.tft_bundle import layout
+from export_pipeline.transforms.tft_bundle.bundle import EXAMPLES_INPUT, Chain
+from export_pipeline.transforms.tft_bundle.transform import Transform
 from export_pipeline.transforms.tracing.save import save_traced
 
 DEFAULT, EXAMPLES = "serving_default", "serving_examples"
@@ -79,7 +79,7 @@ def _check_tracing(work: Work) -> None:
     if not (work.traced and work.live_answers):
         return
     recorded = LiveAnswers(work.live_answers)
-    with Subject.source(work.traced) as traced:
+    with ModelRunner.source(work.traced) as traced:
         precision = precision_of(traced.model)
         limits = Limits.of(work.settings, precision, precision).for_tracing(precision)
         verdict = recorded.judge(traced.model, traced.answer(recorded.calls), limits)

@@ -16,18 +16,18 @@ from export_pipeline.config.fields import FunctionName
 from export_pipeline.config.settings import Settings
 from export_pipeline.stages.weights import FINETUNE_LOGS
 from export_pipeline.stages.work import Work
+from export_pipeline.transforms.compat.keras_types import is_keras
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.gate.loaders import brief
-from export_pipeline.transforms.keras_types import is_keras
 from export_pipeline.transforms.live import policy
+from export_pipeline.transforms.runtime.loaders import brief
 from export_pipeline.transforms.savedmodel.writing import copy_folder
-from export_pipeline.transforms.sources.builder import call_builder
 from export_pipeline.transforms.sources.detect import detect
 from export_pipeline.transforms.sources.keras_file import load_keras
 from export_pipeline.transforms.tracing.save import save_traced
+from export_pipeline.transforms.user_code.functions import call_builder
 from export_pipeline.transforms.weights import training
 from export_pipeline.transforms.weights.hdf5_optimizer import mend_optimizer
-from export_pipeline.transforms.weights.revision import PREFIX, Revision, in_float32
+from export_pipeline.transforms.weights.revision import PREFIX, EditableWeights, in_float32
 
 KERAS_FILE = "model.keras"
 
@@ -134,10 +134,10 @@ def _write_keras(work: Work, result: Path) -> str:
     return source_precision
 
 
-def _state(work: Work, folder: Path) -> Revision:
+def _state(work: Work, folder: Path) -> EditableWeights:
     """What a published checkpoint has to hold."""
     assert work.reference
-    state = Revision(work.training / PREFIX if work.training else work.reference)
+    state = EditableWeights(work.training / PREFIX if work.training else work.reference)
     return in_float32(state, folder / "float32") if state.checkpoint.encodings else state
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from export_pipeline.stages.work import Work
+from export_pipeline.transforms.checkpoint.statistics import Chunks, histogram, stream_statistics
 from export_pipeline.transforms.precision.port import Port
 from export_pipeline.transforms.precision.survey import for_each, relative_error
-from export_pipeline.transforms.readable import in_natural_order, readable_names
 from export_pipeline.transforms.savedmodel.model import SavedModel
-from export_pipeline.transforms.statistics import Chunks, histogram, stream_statistics
 from export_pipeline.transforms.weights.inventory import inventory
+from export_pipeline.transforms.weights.names import in_natural_order, readable_names
 
 _MOST_HISTOGRAMS = 8
 _MOST_BINS = 48

@@ -7,14 +7,14 @@ from typing import Any
 from export_pipeline.stages import formats
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.gate.calls import make_calls
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.precision.apply import apply_plan
 from export_pipeline.transforms.precision.auto import Search
 from export_pipeline.transforms.precision.plan import Plan
-from export_pipeline.transforms.precision.planner import Planner
+from export_pipeline.transforms.precision.planner import PrecisionPlanner
 from export_pipeline.transforms.precision.port import Port
 from export_pipeline.transforms.precision.ranking import Ranking
+from export_pipeline.transforms.samples.calls import make_calls
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.writing import copy_folder
 from export_pipeline.transforms.weights.inventory import second_moments
@@ -54,7 +54,7 @@ def port(work: Work, folder: Path) -> Work:
 
 
 def _search(
-    work: Work, recipe: Port, planner: Planner, scratch: Path
+    work: Work, recipe: Port, planner: PrecisionPlanner, scratch: Path
 ) -> tuple[Plan, dict[str, Any] | None]:
     settings = work.settings
     if not planner.candidates:

@@ -6,17 +6,17 @@ from typing import Any
 
 from export_pipeline.config.fields import FunctionName
 from export_pipeline.config.settings import Settings, TensorNames
-from export_pipeline.stages.weights import foreseen
+from export_pipeline.stages.weights import digests_after_steps
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.live import record_live_answers
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.sources import meta_graph
-from export_pipeline.transforms.sources.builder import call_builder, local_modules
 from export_pipeline.transforms.sources.detect import Source, detect
 from export_pipeline.transforms.sources.keras_file import load_keras
 from export_pipeline.transforms.tracing.digest import digests
 from export_pipeline.transforms.tracing.save import save_traced
+from export_pipeline.transforms.user_code.functions import call_builder, local_modules
 
 
 def trace(work: Work, folder: Path) -> Work:
@@ -73,7 +73,7 @@ def _digests(work: Work, folder: Path, model: SavedModel, built: Any) -> dict[st
     """What a builder is judged by."""
     settings, served, training = work.settings, None, None
     if settings.weights:
-        served, training = foreseen(work, folder)
+        served, training = digests_after_steps(work, folder)
     whole, weights = digests(model, bool(settings.weights or settings.keep_float32), served)
     if settings.format != "savedmodel":
         from export_pipeline.stages import formats

@@ -7,15 +7,16 @@ from export_pipeline.config.settings import Settings
 from export_pipeline.stages import formats
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.gate import warmup
-from export_pipeline.transforms.gate.calls import Call, plan_calls
 from export_pipeline.transforms.gate.check import Live, Trial, check
 from export_pipeline.transforms.gate.limits import Limits
-from export_pipeline.transforms.gate.loaders import LoaderError
 from export_pipeline.transforms.gate.report import Report
-from export_pipeline.transforms.gate.subject import session_config
 from export_pipeline.transforms.precision.blame import blame
 from export_pipeline.transforms.precision.detect import precision_of
+from export_pipeline.transforms.runtime import warmup
+from export_pipeline.transforms.runtime.call import Call
+from export_pipeline.transforms.runtime.loaders import LoaderError
+from export_pipeline.transforms.runtime.runner import session_config
+from export_pipeline.transforms.samples.calls import plan_calls
 from export_pipeline.transforms.savedmodel.model import SavedModel
 
 _MOST_FAILURES_SHOWN = 8

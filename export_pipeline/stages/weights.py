@@ -14,7 +14,7 @@ from export_pipeline.transforms.weights import combine
 from export_pipeline.transforms.weights.combine import Record, Target
 from export_pipeline.transforms.weights.matching import Rules, find
 from export_pipeline.transforms.weights.remap import Remap, remap
-from export_pipeline.transforms.weights.revision import PREFIX, Revision, in_float32
+from export_pipeline.transforms.weights.revision import PREFIX, EditableWeights, in_float32
 
 FINETUNE_LOGS = Path("assets.extra", "finetune")
 
@@ -24,7 +24,9 @@ def weights(work: Work, folder: Path) -> Work:
     assert work.reference
     if not work.settings.weights:
         return work
-    served = Revision(work.reference, list(work.signatures.values()) if work.signatures else None)
+    served = EditableWeights(
+        work.reference, list(work.signatures.values()) if work.signatures else None
+    )
     if served.model and served.checkpoint.encodings:
         if work.settings.precision is None and work.settings.format == "savedmodel":
             kept = {"precision": precision_of(served.model)}
@@ -37,7 +39,7 @@ def weights(work: Work, folder: Path) -> Work:
     return work.noting(*_warnings(work.settings, records), weights=records)
 
 
-def foreseen(work: Work, folder: Path) -> list[dict[str, str] | None]:
+def digests_after_steps(work: Work, folder: Path) -> list[dict[str, str] | None]:
     """For trace: digests of the served and the training weights, as the first steps leave them.
 
     A builder's random start decides nothing once it is overwritten. This writes no file, so it
@@ -45,7 +47,7 @@ def foreseen(work: Work, folder: Path) -> list[dict[str, str] | None]:
     """
     assert work.reference
     try:
-        run = _Run(work, Revision(work.reference), folder)
+        run = _Run(work, EditableWeights(work.reference), folder)
         for number, entry in enumerate(work.settings.weights):
             if entry.remap_vocabulary or entry.finetune:
                 break
@@ -58,10 +60,10 @@ def foreseen(work: Work, folder: Path) -> list[dict[str, str] | None]:
 class _Run:
     """The served model, and the training state if that is published: each step changes both."""
 
-    def __init__(self, work: Work, served: Revision, folder: Path) -> None:
+    def __init__(self, work: Work, served: EditableWeights, folder: Path) -> None:
         self._settings, self._signatures = work.settings, work.signatures or {}
         self._served = served
-        self._whole = Revision(work.training / PREFIX) if work.training else None
+        self._whole = EditableWeights(work.training / PREFIX) if work.training else None
         self._training = None if work.settings.format == "savedmodel" else self._whole
         self._folders = (folder / str(number) for number in itertools.count())
 
@@ -85,10 +87,10 @@ class _Run:
     def digests(self) -> list[dict[str, str] | None]:
         return [self._served.digests(), self._training.digests() if self._training else None]
 
-    def finish(self) -> tuple[Revision, Revision | None]:
+    def finish(self) -> tuple[EditableWeights, EditableWeights | None]:
         return self._written(self._served), self._training and self._written(self._training)
 
-    def _written(self, revision: Revision) -> Revision:
+    def _written(self, revision: EditableWeights) -> EditableWeights:
         for key in revision.reshaped:
             raise ExportError(
                 f"{revision.weights[key].label} was restored with the shape "
@@ -100,7 +102,7 @@ class _Run:
     def _combine(
         self,
         step: steps.Restore | steps.Blend | steps.Average,
-        revision: Revision,
+        revision: EditableWeights,
         later: Sequence[steps.WeightStep],
     ) -> Record:
         remaps = [entry.remap_vocabulary for entry in later if entry.remap_vocabulary]
@@ -108,12 +110,12 @@ class _Run:
         rules = Rules(step.scope, step.into, step.rename, step.ignore)
         target = Target(revision, rules, to_remap, self._whole)
         if isinstance(step, steps.Restore):
-            return combine.restore(target, Revision(Path(step.from_)))
+            return combine.restore(target, EditableWeights(Path(step.from_)))
         if isinstance(step, steps.Blend):
-            other = Revision(Path(step.with_)) if step.with_ else revision
+            other = EditableWeights(Path(step.with_)) if step.with_ else revision
             return combine.blend(target, other, step.rate)
         paths = combine.oldest_first(step.from_)[-step.last if step.last else 0 :]
-        return combine.average(target, [Revision(path) for path in paths])
+        return combine.average(target, [EditableWeights(path) for path in paths])
 
     def _remap(self, step: steps.RemapVocabulary) -> Record:
         plan = Remap(step.axes, Path(step.old), Path(step.new), step.initial, step.offset)

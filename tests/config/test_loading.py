@@ -308,7 +308,7 @@ def test_the_shipped_schema_is_current():
 
 
 def test_reading_a_config_imports_nothing_heavy():
-    modules = "export_pipeline.config.loading, export_pipeline.preprocess.analyse"
+    modules = "export_pipeline.config.loading, export_pipeline.tft_analysis.analyse"
     code = f"import sys, {modules}; print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
 

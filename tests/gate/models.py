@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from export_pipeline.transforms.gate.calls import make_calls
+from export_pipeline.transforms.samples.calls import make_calls
 from export_pipeline.transforms.savedmodel.model import SavedModel
 
 X = tf.TensorSpec([None], tf.float32, name="x")

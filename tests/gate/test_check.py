@@ -8,7 +8,7 @@ from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.check import Live, Trial, check
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.live import record_live_answers
-from export_pipeline.transforms.gate.subject import Subject
+from export_pipeline.transforms.runtime.runner import ModelRunner
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from tests.gate.models import (
     IDS,
@@ -319,12 +319,12 @@ def test_a_much_slower_result_passes_with_a_warning(double, tmp_path):
 
 def test_a_host_that_became_busy_is_no_reason_to_warn(double, tmp_path, monkeypatch):
     timings = iter([1.0, 9.0, 9.0, 9.0])
-    monkeypatch.setattr(Subject, "milliseconds", lambda *_, **__: next(timings))
+    monkeypatch.setattr(ModelRunner, "milliseconds", lambda *_, **__: next(timings))
     report = check(Trial(double, save(tmp_path, traced(lambda x: {"y": x + x}, X))))
     assert (report.latency.source_ms, report.latency.result_ms, report.warnings) == (9, 9, [])
 
 
 def test_the_same_ops_are_never_called_slower(double, copy, monkeypatch):
     timings = iter([1.0, 9.0, 9.0, 1.0])
-    monkeypatch.setattr(Subject, "milliseconds", lambda *_, **__: next(timings))
+    monkeypatch.setattr(ModelRunner, "milliseconds", lambda *_, **__: next(timings))
     assert not check(Trial(double, copy)).warnings

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.gate.calls import Call
-from export_pipeline.transforms.gate.compare import Limits, compare
+from export_pipeline.transforms.gate.compare import compare
+from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.report import Latency
+from export_pipeline.transforms.runtime.call import Call
 
 NAN, INF = np.nan, np.inf
 UNSET = SimpleNamespace(max_error=None, min_agreement=None, max_accuracy_drop=None)

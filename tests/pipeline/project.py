@@ -3,7 +3,7 @@
 import os
 import textwrap
 
-from export_pipeline.children import run_in_child
+from export_pipeline.isolation import run_in_child
 
 SCALE = """
 import tensorflow as tf

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from export_pipeline import storage
-from export_pipeline.store import VersionStore
+from export_pipeline.versions import VersionStore
 from tests.cli import EXECUTABLE, command, environment
 from tests.pipeline.project import READER_FILES, SCALE, answer, numbers, save_scale, write
 from tests.processes import is_gone, wait_for

@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from export_pipeline.transforms.checkpoint.names import object_path
-from export_pipeline.transforms.gate.loaders import CppModel, PythonModel
+from export_pipeline.transforms.runtime.loaders import CppModel, PythonModel
 from export_pipeline.transforms.savedmodel.model import SavedModel
 
 tf1 = tf.compat.v1

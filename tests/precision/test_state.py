@@ -6,8 +6,8 @@ import pytest
 import tensorflow as tf
 
 from export_pipeline import ExportError
-from export_pipeline.transforms.gate.loaders import CppModel
 from export_pipeline.transforms.precision.port import port_model
+from export_pipeline.transforms.runtime.loaders import CppModel
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from tests.precision.models import (
     TOLERANCE,

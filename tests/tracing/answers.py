@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from export_pipeline.transforms.gate.loaders import CppModel, PythonModel
+from export_pipeline.transforms.runtime.loaders import CppModel, PythonModel
 from export_pipeline.transforms.savedmodel.model import SavedModel
 
 

@@ -7,7 +7,8 @@ import keras
 import pytest
 import tensorflow as tf
 
-from export_pipeline.transforms import tf_private, trace_and_update_module
+from export_pipeline.transforms import trace_and_update_module
+from export_pipeline.transforms.compat import tf_private
 from export_pipeline.transforms.errors import ExportError
 from tests.tracing import cases
 from tests.tracing.answers import assert_answers

@@ -7,10 +7,10 @@ import pytest
 import tensorflow as tf
 
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.gate.loaders import CppModel
 from export_pipeline.transforms.passes.servable import problems
-from export_pipeline.transforms.sources.builder import call_builder
+from export_pipeline.transforms.runtime.loaders import CppModel
 from export_pipeline.transforms.tracing.save import save_traced
+from export_pipeline.transforms.user_code.functions import call_builder
 from tests.tracing import cases
 from tests.tracing.answers import assert_answers
 from tests.tracing.cases import DEFAULT, S, X, serving

@@ -9,7 +9,7 @@ import tensorflow as tf
 from export_pipeline.config.settings import Settings
 from export_pipeline.stages.weights import weights
 from export_pipeline.stages.work import Work
-from export_pipeline.transforms.gate.loaders import CppModel, PythonModel
+from export_pipeline.transforms.runtime.loaders import CppModel, PythonModel
 
 
 class Linear(tf.Module):

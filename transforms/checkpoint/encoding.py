@@ -68,7 +68,7 @@ class Int8:
         }
 
     def encode(self, chunks: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, ...]]:
-        source = Tap(chunks)
+        source = ChunkReader(chunks)
         for shape in self._steps():
             values = source.take(math.prod(shape)).astype(np.float32, copy=False)
             blocks = self._blocked(values.reshape(shape))
@@ -86,7 +86,7 @@ class Int8:
     def decode(
         self, values: Iterable[np.ndarray], scales: Iterable[np.ndarray] = ()
     ) -> Iterator[np.ndarray]:
-        value_source, scale_source = Tap(values), Tap(scales)
+        value_source, scale_source = ChunkReader(values), ChunkReader(scales)
         for shape in self._steps():
             outer, length, inner = shape
             blocks = -(-length // self.block)
@@ -124,7 +124,7 @@ def stored_bytes(encoding: Encoding) -> int:
     return sum(dtype.size * math.prod(shape) for dtype, shape in encoding.stored("").values())
 
 
-class Tap:
+class ChunkReader:
     """Hands out a stream of flat arrays in runs of any length."""
 
     def __init__(self, chunks: Iterable[np.ndarray]) -> None:

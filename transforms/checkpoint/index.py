@@ -30,7 +30,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorEntry:
     dtype: tf.DType
     shape: tuple[int, ...]
     pieces: tuple[Piece, ...]
@@ -49,7 +49,7 @@ def data_file(prefix: Path, shard: int, shards: int) -> Path:
     return Path(f"{prefix}.data-{shard:05}-of-{shards:05}")
 
 
-def read_index(prefix: Path) -> dict[str, Entry]:
+def read_index(prefix: Path) -> dict[str, TensorEntry]:
     index = Path(f"{prefix}.index")
     if index.stat().st_size > MAX_INDEX_BYTES:
         raise CorruptionError(f"it is over the limit of {MAX_INDEX_BYTES:,} bytes for an index")
@@ -67,7 +67,7 @@ def read_index(prefix: Path) -> dict[str, Entry]:
         raise CorruptionError("an entry is missing or unreadable") from error
 
 
-def _entry(prefix: Path, shards: int, key: bytes, table: dict[bytes, bytes]) -> Entry:
+def _entry(prefix: Path, shards: int, key: bytes, table: dict[bytes, bytes]) -> TensorEntry:
     proto, name = BundleEntryProto.FromString(table[key]), key.decode()
     dtype, shape = tf.as_dtype(proto.dtype), tuple(dim.size for dim in proto.shape.dim)
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**60 or len(shape) > 32:
@@ -88,7 +88,7 @@ def _entry(prefix: Path, shards: int, key: bytes, table: dict[bytes, bytes]) -> 
             )
         file = data_file(prefix, part.shard_id, shards)
         pieces.append(Piece(file, part.offset, part.size, part.crc32c, box))
-    return Entry(dtype, shape, tuple(sorted(pieces, key=lambda p: [r.start for r in p.box])))
+    return TensorEntry(dtype, shape, tuple(sorted(pieces, key=lambda p: [r.start for r in p.box])))
 
 
 def _box(part: TensorSliceProto, shape: tuple[int, ...]) -> Box:

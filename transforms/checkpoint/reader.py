@@ -16,11 +16,11 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 
 from export_pipeline.transforms.checkpoint import payloads
 from export_pipeline.transforms.checkpoint.encoding import Encoding
-from export_pipeline.transforms.checkpoint.index import Entry, is_numeric, read_index
+from export_pipeline.transforms.checkpoint.index import TensorEntry, is_numeric, read_index
+from export_pipeline.transforms.checkpoint.lfs import refuse_lfs_pointer
 from export_pipeline.transforms.checkpoint.names import ENCODINGS_KEY, OBJECT_GRAPH_KEY
 from export_pipeline.transforms.checkpoint.table import CorruptionError
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.lfs import refuse_lfs_pointer
 
 ENCODINGS_FORMAT = 1
 _ENCODINGS = TypeAdapter(dict[str, Encoding])
@@ -196,7 +196,7 @@ def _naming(what: object) -> Iterator[None]:
         raise ExportError(f"{what} is damaged: {error}. Copy or save the model again.") from error
 
 
-def _numbers(entry: Entry) -> Iterator[np.ndarray]:
+def _numbers(entry: TensorEntry) -> Iterator[np.ndarray]:
     step = payloads.CHUNK_BYTES // entry.dtype.size
     cursors = [(piece, payloads.NumberCursor(piece, entry.dtype)) for piece in entry.pieces]
     # Slices are joined a few rows at a time, unless each is already a run of the whole.
@@ -217,7 +217,7 @@ def _numbers(entry: Entry) -> Iterator[np.ndarray]:
         yield rows.reshape(-1)
 
 
-def _strings(entry: Entry) -> np.ndarray:
+def _strings(entry: TensorEntry) -> np.ndarray:
     whole = np.empty(entry.shape, object)
     for piece in entry.pieces:
         part = whole[_slices(piece.box)] if piece.box else whole

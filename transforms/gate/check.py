@@ -6,23 +6,25 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.gate.calls import Call, Samples, plan_calls
-from export_pipeline.transforms.gate.compare import Limits, Verdict, compare
+from export_pipeline.transforms.gate.compare import Verdict, compare
 from export_pipeline.transforms.gate.interface import interface_changes
+from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.live import LiveAnswers
-from export_pipeline.transforms.gate.loaders import CppModel, LoaderError
 from export_pipeline.transforms.gate.report import Latency, Report
-from export_pipeline.transforms.gate.signatures import endpoints
-from export_pipeline.transforms.gate.subject import (
+from export_pipeline.transforms.runtime.call import Call
+from export_pipeline.transforms.runtime.loaders import CppModel, LoaderError
+from export_pipeline.transforms.runtime.runner import (
     LOADER_NAMES,
     Loader,
+    ModelRunner,
     Outcome,
-    Subject,
     answered,
     first_error,
     session_config,
 )
-from export_pipeline.transforms.gate.views import OUT_OF_REACH
+from export_pipeline.transforms.runtime.views import OUT_OF_REACH
+from export_pipeline.transforms.samples.calls import Samples, plan_calls
+from export_pipeline.transforms.savedmodel.endpoints import endpoints
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,12 @@ class Trial:
 
 def check(trial: Trial) -> Report:
     """The result passes if the report has no failures. Raises `ExportError` if it cannot tell."""
-    with Subject.source(trial.source, trial.signatures) as source:
+    with ModelRunner.source(trial.source, trial.signatures) as source:
         return _Check(trial, source).run()
 
 
 class _Check:
-    def __init__(self, trial: Trial, source: Subject) -> None:
+    def __init__(self, trial: Trial, source: ModelRunner) -> None:
         self._trial, self._source = trial, source
         self._report = Report("outputs" if trial.compares else "load")
         self._wanted: list[Outcome] = []
@@ -71,7 +73,9 @@ class _Check:
     def run(self) -> Report:
         trial, source, report = self._trial, self._source, self._report
         self._plan()
-        with Subject.result(trial.result, trial.soft_placement, _paths_in(self._calls)) as result:
+        with ModelRunner.result(
+            trial.result, trial.soft_placement, _paths_in(self._calls)
+        ) as result:
             report.failures += interface_changes(source.model, result.model, source.signatures)
             steps = (self._run_source, self._run_cpp, self._run_python, self._run_unedited)
             for step in steps:
@@ -110,7 +114,7 @@ class _Check:
             if name not in plan.unchecked
         ]
 
-    def _run_source(self, _: Subject) -> None:
+    def _run_source(self, _: ModelRunner) -> None:
         source, report = self._source, self._report
         self._wanted = source.answer(self._calls)
         if complaint := first_error(self._wanted):
@@ -139,7 +143,7 @@ class _Check:
             verdict = recorded.judge(self._source.model, self._wanted, live.limits)
         else:
             self._source.unload()
-            with Subject.source(live.traced) as traced:
+            with ModelRunner.source(live.traced) as traced:
                 verdict = recorded.judge(traced.model, traced.answer(recorded.calls), live.limits)
         self._report.live = verdict
         self._report.failures += [
@@ -147,7 +151,7 @@ class _Check:
             for failure in verdict.failures
         ]
 
-    def _run_cpp(self, result: Subject) -> None:
+    def _run_cpp(self, result: ModelRunner) -> None:
         if error := result.load_error("cpp"):
             self._report.failures.append(_cannot("load", "cpp", error))
             return
@@ -155,7 +159,7 @@ class _Check:
         if not self._report.failures:
             self._time(result)
 
-    def _time(self, result: Subject) -> None:
+    def _time(self, result: ModelRunner) -> None:
         if not (call := self._timed_call()) or not self._source_ms:
             return
         if not (result_ms := result.milliseconds(call)):
@@ -173,7 +177,7 @@ class _Check:
         if result.work(call.signature) != source.work(call.signature):
             report.warnings += report.latency.warnings()
 
-    def _run_python(self, result: Subject) -> None:
+    def _run_python(self, result: ModelRunner) -> None:
         """The source's answers from the C++ loader serve here too, until they show a fault."""
         load_error = result.load_error("python")
         got = result.answer(self._calls, "python")
@@ -196,7 +200,7 @@ class _Check:
             ]
             self._record("python", wanted, got)
 
-    def _run_unedited(self, result: Subject) -> None:
+    def _run_unedited(self, result: ModelRunner) -> None:
         """So far a view has stood in for the result, and it is the real files that get served."""
         if not result.is_view:
             return

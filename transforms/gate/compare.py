@@ -10,11 +10,11 @@ import numpy as np
 
 from export_pipeline.transforms.gate import measures
 from export_pipeline.transforms.gate.accuracy import Scored, labelled_outputs
-from export_pipeline.transforms.gate.limits import Limits as Limits
+from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.measures import Array
 
 if TYPE_CHECKING:
-    from export_pipeline.transforms.gate.calls import Call
+    from export_pipeline.transforms.runtime.call import Call
 
 Answer = Mapping[str, Array]
 

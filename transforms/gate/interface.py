@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from export_pipeline.transforms.gate.signatures import Endpoint, endpoints
 from export_pipeline.transforms.samples.specs import shape_text
+from export_pipeline.transforms.savedmodel.endpoints import Endpoint, endpoints
 from export_pipeline.transforms.savedmodel.model import SavedModel
 
 

@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.gate import effects, logs
-from export_pipeline.transforms.gate.calls import STATEFUL_ROUNDS, Call, Samples, plan_calls
-from export_pipeline.transforms.gate.compare import Limits, Verdict, compare
-from export_pipeline.transforms.gate.loaders import LoaderError, brief, dense_arrays
-from export_pipeline.transforms.gate.signatures import Arrays
-from export_pipeline.transforms.gate.subject import Outcome, Subject
+from export_pipeline.transforms.gate.compare import Verdict, compare
+from export_pipeline.transforms.gate.limits import Limits
+from export_pipeline.transforms.runtime import effects, logs
+from export_pipeline.transforms.runtime.call import Call
+from export_pipeline.transforms.runtime.loaders import LoaderError, brief, dense_arrays
+from export_pipeline.transforms.runtime.runner import ModelRunner, Outcome
+from export_pipeline.transforms.samples.calls import STATEFUL_ROUNDS, Samples, plan_calls
+from export_pipeline.transforms.savedmodel.endpoints import Arrays
 from export_pipeline.transforms.savedmodel.model import SavedModel
 
 Functions = Mapping[str, Callable[[dict[str, Any]], Mapping[str, Any]]]
@@ -33,7 +35,7 @@ def record_live_answers(
     if isinstance(samples, Mapping):
         samples = {name: path for name, path in samples.items() if name in signatures}
     ask, is_stateful = functools.partial(_ask, functions), effects.changes_state(model)
-    with Subject.source(model.folder) as saved:
+    with ModelRunner.source(model.folder) as saved:
         # Trying out inputs on the live functions would move their state on, and they cannot be
         # stopped in a loop that never ends.
         probes = saved.probes[:1] if is_stateful or effects.has_loops(model) else [ask]

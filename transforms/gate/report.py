@@ -5,9 +5,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.gate.calls import Call
-from export_pipeline.transforms.gate.compare import Limits, Verdict
-from export_pipeline.transforms.gate.subject import Outcome, first_error
+from export_pipeline.transforms.gate.compare import Verdict
+from export_pipeline.transforms.gate.limits import Limits
+from export_pipeline.transforms.runtime.call import Call
+from export_pipeline.transforms.runtime.runner import Outcome, first_error
 
 # Timings of one model differ by this much from run to run.
 _SLOWER_RATIO, _SLOWER_MS = 1.25, 0.2

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from export_pipeline.transforms.graph.body import Body, Ref
-from export_pipeline.transforms.graph.program import LOOPS, Call, Program, Reach
+from export_pipeline.transforms.graph.program import LOOPS, CallSite, Program, Reach
 
 VARIABLES = frozenset({"VarHandleOp", "VariableV2", "Variable"})
 GATHERS = frozenset({"ResourceGather", "GatherV2", "Gather"})
@@ -95,7 +95,7 @@ class Flows:
             if ref.output in _relayed_to(node, position)
         ]
 
-    def _feeding(self, call: Call, position: int) -> list[Place]:
+    def _feeding(self, call: CallSite, position: int) -> list[Place]:
         found = [Place(call.caller, call.caller.input(call.node, call.first_input + position))]
         if call.node.op in LOOPS:
             step = self._program.calls(call.caller, call.node)[1].callee

@@ -3,10 +3,10 @@
 import tensorflow as tf
 
 from export_pipeline.transforms.graph.body import Ref
-from export_pipeline.transforms.graph.program import Call
+from export_pipeline.transforms.graph.program import CallSite
 
 
-def inline(call: Call) -> None:
+def inline(call: CallSite) -> None:
     """Inlines a plain call. Its node stays, and waits for the results and the side effects."""
     caller, node, callee = call.caller, call.node, call.callee
     assert callee.function

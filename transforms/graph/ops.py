@@ -10,7 +10,7 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue, NameAttrList
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
 
-from export_pipeline.transforms import tf_private
+from export_pipeline.transforms.compat import tf_private
 
 
 class Slot(NamedTuple):

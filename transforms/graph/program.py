@@ -19,7 +19,7 @@ LOOPS = frozenset({"While", "StatelessWhile"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 
 
-class Call(NamedTuple):
+class CallSite(NamedTuple):
     """A node that hands its inputs to a function, one for one."""
 
     caller: Body
@@ -72,18 +72,20 @@ class Program:
         names = [node.op, *(function.name for function in ops.function_attrs(node))]
         return [self.functions[name] for name in names if name in self.functions]
 
-    def calls(self, body: Body, node: NodeDef) -> list[Call]:
+    def calls(self, body: Body, node: NodeDef) -> list[CallSite]:
         """The calls that a node makes, if we know how its inputs reach its functions."""
         if node.op in LOOPS:
             return [
-                Call(body, node, self.functions[node.attr[role].func.name], 0, role == "body")
+                CallSite(body, node, self.functions[node.attr[role].func.name], 0, role == "body")
                 for role in ("cond", "body")
             ]
         if node.op in (*PLAIN_CALLS, *BRANCHES, "BatchFunction") or node.op in self.functions:
-            return [Call(body, node, f, int(node.op in BRANCHES)) for f in self.functions_of(node)]
+            return [
+                CallSite(body, node, f, int(node.op in BRANCHES)) for f in self.functions_of(node)
+            ]
         return []
 
-    def callers(self, within: Reach | None = None) -> dict[str, list[Call]]:
+    def callers(self, within: Reach | None = None) -> dict[str, list[CallSite]]:
         """The calls of each function, by its name."""
         found = collections.defaultdict(list)
         for body, node in self.nodes(within):

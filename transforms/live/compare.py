@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from export_pipeline.transforms.compat.keras_types import is_keras
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.keras_types import is_keras
 from export_pipeline.transforms.tracing.paths import is_sharded
 
 _Types = tuple[type, ...]

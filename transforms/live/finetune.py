@@ -14,8 +14,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from export_pipeline.transforms.compat.keras_types import is_keras
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.keras_types import is_keras
 from export_pipeline.transforms.live import optimizers
 from export_pipeline.transforms.live.compare import paired_leaves
 from export_pipeline.transforms.live.objective import Objective
@@ -54,7 +54,7 @@ class Training:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class FinetuneResult:
     """What `finetune` did."""
 
     losses: list[float]
@@ -72,7 +72,7 @@ class Outcome:
         return len(self.losses) - 1
 
 
-def finetune(model: Any, dataset: Iterable[Batch], **settings: Any) -> Outcome:
+def finetune(model: Any, dataset: Iterable[Batch], **settings: Any) -> FinetuneResult:
     """Trains `model` in place on batches of (inputs, labels), repeating `dataset` as needed.
 
     The settings are the fields of `Training`; a compiled model supplies the `loss`. Training stops
@@ -216,7 +216,9 @@ def _optimizer(training: Training) -> Any:
         ) from error
 
 
-def _train(trainer: _Trainer, training: Training, data: _Batches, summaries: Summaries) -> Outcome:
+def _train(
+    trainer: _Trainer, training: Training, data: _Batches, summaries: Summaries
+) -> FinetuneResult:
     first = data.first
     best, best_step, last_gain = trainer.snapshot(), 0, len(first)
     # The weights as they came are a candidate too, judged over a whole window like the others.
@@ -249,7 +251,7 @@ def _train(trainer: _Trainer, training: Training, data: _Batches, summaries: Sum
         progress.advance()
     trainer.restore(best)
     stopped_early = gave_up and step < training.steps
-    return Outcome(
+    return FinetuneResult(
         losses, best_step, initial, best_loss, stopped_early, trainer.figures(data.distinct)
     )
 

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from export_pipeline.transforms import slots
+from export_pipeline.transforms.checkpoint import slots
 from export_pipeline.transforms.errors import ExportError
 
 VARIABLES = (tf.Variable, keras.Variable)

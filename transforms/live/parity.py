@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from export_pipeline.transforms.compat.keras_types import is_keras
 from export_pipeline.transforms.gate import measures
-from export_pipeline.transforms.gate.calls import Call
-from export_pipeline.transforms.gate.compare import Limits, compare
-from export_pipeline.transforms.gate.limits import Limit
-from export_pipeline.transforms.gate.loaders import dense_arrays
-from export_pipeline.transforms.gate.signatures import Arrays
-from export_pipeline.transforms.keras_types import is_keras
+from export_pipeline.transforms.gate.compare import compare
+from export_pipeline.transforms.gate.limits import Limit, Limits
+from export_pipeline.transforms.runtime.call import Call
+from export_pipeline.transforms.runtime.loaders import dense_arrays
 from export_pipeline.transforms.samples.feeds import read_batches
 from export_pipeline.transforms.samples.specs import InputSpec
+from export_pipeline.transforms.savedmodel.endpoints import Arrays
 from export_pipeline.transforms.tracing.naming import output_names
 
 _BARE = "output_0"

@@ -12,8 +12,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from export_pipeline.transforms.compat.keras_types import is_keras
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.keras_types import is_keras
 from export_pipeline.transforms.live import optimizers
 from export_pipeline.transforms.live.transfer import copy_pairs, optimizer_pairs
 

@@ -7,12 +7,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from export_pipeline.transforms.checkpoint.patterns import names_any
+from export_pipeline.transforms.compat.keras_types import is_keras
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.keras_types import is_keras
 from export_pipeline.transforms.live import optimizers
 from export_pipeline.transforms.live.blend import Pair, check_fit, value_for
 from export_pipeline.transforms.live.compare import paired_leaves
-from export_pipeline.transforms.patterns import names_any
 
 _TABLES = (tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable)
 _STATE = (*optimizers.VARIABLES, *_TABLES)

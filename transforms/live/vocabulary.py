@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from export_pipeline.transforms.checkpoint.slots import slot_axis
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.live import optimizers
 from export_pipeline.transforms.live.blend import value_for
 from export_pipeline.transforms.live.transfer import check_optimizers, copy_pairs
-from export_pipeline.transforms.slots import slot_axis
 
 
 def remap_vocabulary(

@@ -9,8 +9,8 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Body
 from export_pipeline.transforms.graph.flow import Flows, Place, Use, may_write
+from export_pipeline.transforms.graph.origins import origins, runners
 from export_pipeline.transforms.graph.program import BRANCHES, LOOPS, Program, Reach
-from export_pipeline.transforms.passes.origins import origins, runners
 
 Kind = Literal["assert", "print", "write"]
 

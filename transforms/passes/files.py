@@ -13,8 +13,8 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Body
 from export_pipeline.transforms.graph.flow import Flows, Place
+from export_pipeline.transforms.graph.origins import origins, runners
 from export_pipeline.transforms.graph.program import Program, Reach
-from export_pipeline.transforms.passes.origins import origins, runners
 
 # The inputs that name a file to read, by op.
 READS = {

@@ -5,7 +5,7 @@ from typing import Any
 
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from export_pipeline.transforms import tf_private
+from export_pipeline.transforms.compat import tf_private
 from export_pipeline.transforms.graph import ops
 
 

@@ -13,7 +13,7 @@ from export_pipeline.transforms.graph.program import Program, Reach
 from export_pipeline.transforms.passes.files import literal_paths, path_attribute
 from export_pipeline.transforms.passes.kernels import has_kernel
 from export_pipeline.transforms.savedmodel.model import SavedModel
-from export_pipeline.transforms.sources.builder import is_users
+from export_pipeline.transforms.user_code.functions import is_users
 
 _PYTHON_OPS = {
     "EagerPyFunc": "tf.py_function",

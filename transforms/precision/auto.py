@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.gate.calls import Call
 from export_pipeline.transforms.gate.compare import Verdict, compare
 from export_pipeline.transforms.gate.limits import Limits
-from export_pipeline.transforms.gate.loaders import LoaderError
-from export_pipeline.transforms.gate.signatures import Arrays, endpoints
-from export_pipeline.transforms.gate.subject import LOADER_NAMES, Subject
 from export_pipeline.transforms.precision import ladder
 from export_pipeline.transforms.precision.apply import apply_plan
 from export_pipeline.transforms.precision.ladder import Upgrade
 from export_pipeline.transforms.precision.plan import Plan
 from export_pipeline.transforms.precision.port import Port
 from export_pipeline.transforms.precision.ranking import Ranking
+from export_pipeline.transforms.runtime.call import Call
+from export_pipeline.transforms.runtime.loaders import LoaderError
+from export_pipeline.transforms.runtime.runner import LOADER_NAMES, ModelRunner
+from export_pipeline.transforms.savedmodel.endpoints import Arrays, endpoints
 
 _Asked = list[tuple[Call, Arrays]]
 """Calls, each with the source's answer."""
@@ -52,7 +52,7 @@ class Search:
         }
 
     def _ask_source(self, calls: Sequence[Call]) -> tuple[_Asked, _Asked]:
-        with Subject.source(self._port.source, self._port.signatures) as source:
+        with ModelRunner.source(self._port.source, self._port.signatures) as source:
             halved = [part for call in calls for part in _halves(call, calls, source)]
             for parts, loader in itertools.product([halved, list(calls)], LOADER_NAMES):
                 answers = source.answer(parts, loader)
@@ -74,7 +74,7 @@ class Search:
         """Whether a port passes on the last group alone, and on all groups together."""
         plan, asked = self._ranking.plan(taken), [pair for group in groups for pair in group]
         apply_plan(self._port.prepare()[0].draft, plan, self._scratch)
-        with Subject.result(self._scratch, self._port.device is not None) as result:
+        with ModelRunner.result(self._scratch, self._port.device is not None) as result:
             answers = self._close_answers(result, asked)
         shutil.rmtree(self._scratch)
         starts = {0, len(asked) - len(groups[-1])}
@@ -85,7 +85,7 @@ class Search:
         self._trials.append({"bytes": size, "rows": rows, "passed": passed})
         return passed
 
-    def _close_answers(self, result: Subject, asked: _Asked) -> list[Arrays] | None:
+    def _close_answers(self, result: ModelRunner, asked: _Asked) -> list[Arrays] | None:
         """The answers, or None as soon as one request alone is over the limit.
 
         The search ends at the very limit, where loud requests could hide a quiet one's error.
@@ -114,7 +114,7 @@ class Search:
         return compare([call for call, _ in asked], [a for _, a in asked], answers, self._limits)
 
 
-def _halves(call: Call, calls: Sequence[Call], source: Subject) -> Iterator[Call]:
+def _halves(call: Call, calls: Sequence[Call], source: ModelRunner) -> Iterator[Call]:
     """Splits a signature's only batch, so that even a few rows leave some to confirm on."""
     inputs = endpoints(source.model.signatures[source.signatures[call.signature]].inputs)
     if (

@@ -19,8 +19,8 @@ from export_pipeline.transforms.graph.flow import Flow
 from export_pipeline.transforms.graph.hoist import Hoister
 from export_pipeline.transforms.graph.program import BRANCHES, LOOPS, PLAIN_CALLS
 from export_pipeline.transforms.graph.retype import retype
-from export_pipeline.transforms.precision.usage import Usage
-from export_pipeline.transforms.savedmodel.draft import Draft, Weight
+from export_pipeline.transforms.precision.usage import WeightUsage
+from export_pipeline.transforms.savedmodel.draft import Draft, DraftWeight
 from export_pipeline.transforms.savedmodel.objects import Objects, Stored
 from export_pipeline.transforms.savedmodel.state import Variable
 
@@ -49,7 +49,7 @@ def lift_constants(draft: Draft) -> None:
         if (
             affected is not None
             and flow.exclusive
-            and not Usage(program, flow, shape).needs_float32()
+            and not WeightUsage(program, flow, shape).needs_float32()
             and not (init.holds(body, node) or (node.input and not body.function))
             and fixed.isdisjoint([*affected, *(place.body.name for place in flow.places)])
             and not any(place.body is draft.top and place.ref in endpoints for place in flow.places)
@@ -103,7 +103,7 @@ def _make_variable(draft: Draft, node: NodeDef, flow: Flow) -> None:
     path = "_constants", *node.name.split("/")
     key = variable_key(*path) if draft.objects else "/".join(path)
     tensor = Tensor(key, tf.float32, value.shape, tf.float32, value.nbytes)
-    draft.weights[key] = Weight(tensor, [Variable(node.name)], value=value)
+    draft.weights[key] = DraftWeight(tensor, [Variable(node.name)], value=value)
     if draft.objects:
         _make_variable_object(draft.objects, node.name, key, shape)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from export_pipeline.transforms.precision.constants import lift_constants
 from export_pipeline.transforms.precision.float32 import make_float32
-from export_pipeline.transforms.precision.planner import Planner
+from export_pipeline.transforms.precision.planner import PrecisionPlanner
 from export_pipeline.transforms.savedmodel.draft import Draft
 from export_pipeline.transforms.savedmodel.model import SavedModel
 
@@ -19,7 +19,7 @@ def estimate_sizes(folder: Path) -> dict[str, int]:
     draft = Draft(SavedModel(folder))
     make_float32(draft)
     lift_constants(draft)
-    planner, checkpoint = Planner(draft, "float32"), draft.model.checkpoint
+    planner, checkpoint = PrecisionPlanner(draft, "float32"), draft.model.checkpoint
     other_keys = set().union(*draft.custom.values())
     other = sum(checkpoint.entries[key].size for key in other_keys) if checkpoint else 0
     return {p: other + sum(tensor.bytes for tensor in planner.plan(p).tensors) for p in PRECISIONS}

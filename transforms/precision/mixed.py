@@ -17,14 +17,14 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from export_pipeline.transforms import tf_private
+from export_pipeline.transforms.checkpoint.patterns import Patterns
+from export_pipeline.transforms.compat import tf_private
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.alternatives import swappable_functions
 from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.graph.flow import Place, Use
-from export_pipeline.transforms.patterns import Patterns
 from export_pipeline.transforms.precision.plan import OpPlan, TensorPlan
-from export_pipeline.transforms.precision.usage import PRODUCTS, Usage, gathers_rows
+from export_pipeline.transforms.precision.usage import PRODUCTS, WeightUsage, gathers_rows
 from export_pipeline.transforms.savedmodel.draft import Draft
 
 _MOVES = frozenset(
@@ -39,7 +39,7 @@ _HARMLESS = _MOVES | _FUSED | _ADDS | _ELEMENTWISE
 TAME = (2.0**-10, 2.0**10)
 
 
-class Painter:
+class MixedPlanner:
     def __init__(self, draft: Draft, dtype: tf.DType, keep: Patterns) -> None:
         self._draft, self._dtype, self._keep = draft, dtype, keep
         self._reach = draft.model.reach()
@@ -62,7 +62,10 @@ class Painter:
         return node.op in _MOVES and bool(onward) and all(map(self.takes_narrow, onward))
 
     def paint(
-        self, tensors: Sequence[TensorPlan], usages: Mapping[str, Usage], biases: Collection[str]
+        self,
+        tensors: Sequence[TensorPlan],
+        usages: Mapping[str, WeightUsage],
+        biases: Collection[str],
     ) -> list[OpPlan]:
         """`biases` are the float32 vectors that are safe to cast on each request."""
         for tensor in tensors:

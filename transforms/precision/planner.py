@@ -10,15 +10,15 @@ import tensorflow as tf
 
 from export_pipeline.transforms.checkpoint.encoding import Encoding, Half, Int8, stored_bytes
 from export_pipeline.transforms.checkpoint.names import object_path
+from export_pipeline.transforms.checkpoint.patterns import Patterns
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.graph.alternatives import swappable_functions
 from export_pipeline.transforms.graph.body import Ref
 from export_pipeline.transforms.graph.flow import Place
-from export_pipeline.transforms.patterns import Patterns
 from export_pipeline.transforms.precision import survey
-from export_pipeline.transforms.precision.mixed import TAME, Painter
+from export_pipeline.transforms.precision.mixed import TAME, MixedPlanner
 from export_pipeline.transforms.precision.plan import Plan, TensorPlan
-from export_pipeline.transforms.precision.usage import Usage, gathers_rows
+from export_pipeline.transforms.precision.usage import WeightUsage, gathers_rows
 from export_pipeline.transforms.savedmodel.draft import Draft
 
 BLOCK = 64
@@ -33,7 +33,7 @@ Choice = tuple[str, str]
 """A storage type, and why it was chosen."""
 
 
-class Planner:
+class PrecisionPlanner:
     """Plans ports of one draft, reading its weights at most once."""
 
     def __init__(self, draft: Draft, source_precision: str, keep: Iterable[str] = ()) -> None:
@@ -54,7 +54,7 @@ class Planner:
         plans = {key: self._tensor(key, choices.get(key)) for key in self.draft.weights}
         painter = None
         if precision.startswith("mixed_"):
-            painter = Painter(self.draft, tf.as_dtype(_STORAGE[precision]), self._keep)
+            painter = MixedPlanner(self.draft, tf.as_dtype(_STORAGE[precision]), self._keep)
         for group in self._groups([key for key, plan in plans.items() if plan.encoding]):
             plans |= self._narrow_in_memory([plans[key] for key in group], painter)
         tensors = list(plans.values())
@@ -83,9 +83,9 @@ class Planner:
         return Half("float16" if storage == "float16" else "bfloat16", shape)
 
     @functools.cached_property
-    def _usages(self) -> dict[str, Usage]:
+    def _usages(self) -> dict[str, WeightUsage]:
         return {
-            key: Usage(
+            key: WeightUsage(
                 self.draft.program, self._flows.of_variable(*self._nodes(key)), w.tensor.shape
             )
             for key, w in self.draft.weights.items()
@@ -161,7 +161,7 @@ class Planner:
         return (group for key, group in groups.items() if key == group[0])
 
     def _narrow_in_memory(
-        self, group: list[TensorPlan], painter: Painter | None
+        self, group: list[TensorPlan], painter: MixedPlanner | None
     ) -> dict[str, TensorPlan]:
         """The new plans of these weights, if they can stay narrow at no cost to a request."""
         usages = [self._usages[plan.key] for plan in group]

@@ -14,7 +14,7 @@ from export_pipeline.transforms.precision.constants import lift_constants
 from export_pipeline.transforms.precision.detect import precision_of
 from export_pipeline.transforms.precision.float32 import make_float32
 from export_pipeline.transforms.precision.plan import Plan
-from export_pipeline.transforms.precision.planner import Planner
+from export_pipeline.transforms.precision.planner import PrecisionPlanner
 from export_pipeline.transforms.savedmodel.draft import Draft
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.signatures import select_signatures
@@ -31,7 +31,7 @@ class Port:
     device: str | None = None
     strip_control_dependencies: bool = False
 
-    def prepare(self) -> tuple[Planner, list[dict[str, Any]]]:
+    def prepare(self) -> tuple[PrecisionPlanner, list[dict[str, Any]]]:
         """A planner over a new draft, and what was stripped from it.
 
         Every draft of one port is the same, so a plan for one can be applied to another.
@@ -48,7 +48,7 @@ class Port:
             make_float32(draft)
         if self.precision not in (None, "float32"):
             lift_constants(draft)
-        return Planner(draft, source_precision, self.keep_float32), stripped
+        return PrecisionPlanner(draft, source_precision, self.keep_float32), stripped
 
 
 def port_model(source: Path, target: Path, precision: str | None = None, **options: Any) -> Plan:

@@ -5,17 +5,17 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from export_pipeline.transforms.checkpoint.encoding import Encoding, Tap, stored_bytes
+from export_pipeline.transforms.checkpoint.encoding import ChunkReader, Encoding, stored_bytes
 from export_pipeline.transforms.precision import survey
 from export_pipeline.transforms.precision.ladder import Option, Upgrade, best_of
 from export_pipeline.transforms.precision.plan import Plan
-from export_pipeline.transforms.precision.planner import Planner
+from export_pipeline.transforms.precision.planner import PrecisionPlanner
 
 
 class Ranking:
     """`second_moments` maps a weight's key to that of its optimizer slot in the source."""
 
-    def __init__(self, planner: Planner, second_moments: Mapping[str, str]) -> None:
+    def __init__(self, planner: PrecisionPlanner, second_moments: Mapping[str, str]) -> None:
         self._planner, self._draft, self._slots = planner, planner.draft, second_moments
         # Weighted and unweighted errors cannot be compared, so it is all tensors or none.
         self._is_weighted = all(map(self._was_trained, planner.candidates))
@@ -62,11 +62,15 @@ class Ranking:
     def _error(self, key: str, encoding: Encoding) -> float:
         exact, rounded = self._draft.chunks(key), survey.rounded(encoding, self._draft.chunks(key))
         if self._is_weighted and (checkpoint := self._draft.model.checkpoint):
-            return _weighted_error(exact, Tap(rounded), Tap(checkpoint.chunks(self._slots[key])))
-        return _relative_error(exact, Tap(rounded))
+            return _weighted_error(
+                exact, ChunkReader(rounded), ChunkReader(checkpoint.chunks(self._slots[key]))
+            )
+        return _relative_error(exact, ChunkReader(rounded))
 
 
-def _weighted_error(exact: Iterable[np.ndarray], rounded: Tap, moments: Tap) -> float:
+def _weighted_error(
+    exact: Iterable[np.ndarray], rounded: ChunkReader, moments: ChunkReader
+) -> float:
     """A second moment is a mean squared gradient, so this estimates how far the loss moves."""
     total = 0.0
     for chunk in exact:
@@ -75,7 +79,7 @@ def _weighted_error(exact: Iterable[np.ndarray], rounded: Tap, moments: Tap) -> 
     return math.sqrt(total)
 
 
-def _relative_error(exact: Iterable[np.ndarray], rounded: Tap) -> float:
+def _relative_error(exact: Iterable[np.ndarray], rounded: ChunkReader) -> float:
     """The RMS rounding error over the median magnitude.
 
     Outliers are what ruins int8. Measured against the RMS value, they would hide their own harm.

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from export_pipeline.transforms.checkpoint.encoding import Encoding, Tap
+from export_pipeline.transforms.checkpoint.encoding import ChunkReader, Encoding
 from export_pipeline.transforms.checkpoint.writer import THREADS
 from export_pipeline.transforms.progress import Progress
 
@@ -46,7 +46,7 @@ def rounded(encoding: Encoding, chunks: Iterable[np.ndarray]) -> Iterator[np.nda
 
 def relative_error(exact: Iterable[np.ndarray], approximate: Iterable[np.ndarray]) -> float:
     """The root mean square of the difference, over that of `exact`. Non-finite values aside."""
-    other, noise, signal = Tap(approximate), 0.0, 0.0
+    other, noise, signal = ChunkReader(approximate), 0.0, 0.0
     for chunk in exact:
         wanted = chunk.astype(np.float64)
         got, finite = other.take(chunk.size).astype(np.float64), np.isfinite(wanted)

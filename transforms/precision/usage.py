@@ -31,7 +31,7 @@ _BOOKKEEPING = {*SHAPES, "VarIsInitializedOp", "IsVariableInitialized", "Disable
 
 
 @dataclass(frozen=True)
-class Usage:
+class WeightUsage:
     program: Program
     flow: Flow
     shape: tuple[int, ...]

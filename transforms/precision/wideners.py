@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from export_pipeline.transforms import tf_private
 from export_pipeline.transforms.checkpoint.names import ATTRIBUTES
+from export_pipeline.transforms.compat import tf_private
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.precision.decoding import Nodes, decode

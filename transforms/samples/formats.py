@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from export_pipeline.transforms.checkpoint.lfs import refuse_lfs_pointer
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.lfs import refuse_lfs_pointer
 from export_pipeline.transforms.samples.delimited import DelimitedTable
 from export_pipeline.transforms.samples.json_rows import JsonLinesTable, JsonTable
 from export_pipeline.transforms.samples.npz import NpzTable

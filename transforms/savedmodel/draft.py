@@ -18,11 +18,16 @@ from export_pipeline.transforms.savedmodel.model import (
     signature_tensors,
 )
 from export_pipeline.transforms.savedmodel.objects import Objects
-from export_pipeline.transforms.savedmodel.state import State, Variable, read_state, restored_by
+from export_pipeline.transforms.savedmodel.state import (
+    StoredState,
+    Variable,
+    read_state,
+    restored_by,
+)
 
 
 @dataclass
-class Weight:
+class DraftWeight:
     """A stored tensor, and the variables that it is restored into."""
 
     tensor: Tensor
@@ -98,11 +103,11 @@ class Draft:
         restore = self.top.add("RestoreV2", name, inputs, dtypes=list(reads.values()))
         return [Ref(restore.node, position) for position in range(len(reads))]
 
-    def _list_weights(self, state: State) -> dict[str, Weight]:
+    def _list_weights(self, state: StoredState) -> dict[str, DraftWeight]:
         if not (checkpoint := self.model.checkpoint if state.variables else None):
             return {}
         return {
-            key: Weight(checkpoint.tensors[key], variables, checkpoint.encodings.get(key))
+            key: DraftWeight(checkpoint.tensors[key], variables, checkpoint.encodings.get(key))
             for key, variables in sorted(state.variables.items())
         }
 

@@ -13,11 +13,11 @@ from tensorflow.core.protobuf.meta_graph_pb2 import (
     TensorInfo,
 )
 
+from export_pipeline.transforms.checkpoint.lfs import refuse_lfs_pointer
 from export_pipeline.transforms.checkpoint.reader import Checkpoint
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.graph.body import Ref
 from export_pipeline.transforms.graph.program import Program, Reach
-from export_pipeline.transforms.lfs import refuse_lfs_pointer
 
 SERVE = "serve"
 INIT_SIGNATURE = "__saved_model_init_op"

@@ -29,7 +29,7 @@ class Variable:
 
 
 @dataclass
-class State:
+class StoredState:
     variables: dict[str, list[Variable]] = field(default_factory=dict)
     """By checkpoint key: the variables that serving reaches."""
 
@@ -43,11 +43,11 @@ class State:
         return set(self.variables).union(*self.custom.values())
 
 
-def read_state(model: SavedModel) -> State:
+def read_state(model: SavedModel) -> StoredState:
     """Finds the model's state. On the way, its restore function is inlined into the top graph."""
     restore_op = model.meta_graph.saver_def.restore_op_name
     if not restore_op or not model.checkpoint:
-        return State()
+        return StoredState()
     top, reach = model.program.top, model.serving_reach()
     serving, aliased = reach.top, _aliased(model, reach)
     writers = collections.defaultdict(list)
@@ -56,7 +56,7 @@ def read_state(model: SavedModel) -> State:
         targets = tuple(t for t in _targets(top, node) if t in serving or t in aliased)
         if targets and (reads := _reads(model, node)):
             writers[targets].append((node, reads))
-    state = State()
+    state = StoredState()
     for targets, found in writers.items():
         (node, reads), *others = found
         key, spec = reads[0]
@@ -91,7 +91,7 @@ def restored_by(top: Body, ref: Ref) -> tuple[str, str]:
     return key, spec
 
 
-def _add_overlooked(model: SavedModel, state: State, restored: set[str]) -> None:
+def _add_overlooked(model: SavedModel, state: StoredState, restored: set[str]) -> None:
     """Adds the variables that only Python's loader restores, so that a server's does too.
 
     `tf.saved_model.save` of a Keras 3 model restores into copies that no signature reads.

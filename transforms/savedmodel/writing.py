@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tensorflow.core.protobuf import saved_model_pb2
 
-from export_pipeline.transforms import tf_private
+from export_pipeline.transforms.compat import tf_private
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.savedmodel.model import MAX_PROTO_BYTES, SavedModel
 

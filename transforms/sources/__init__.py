@@ -1,1 +1,1 @@
-"""Where models come from: files recognised by their content, and builders."""
+"""The kinds of model that can be exported."""

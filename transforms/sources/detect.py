@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from export_pipeline.transforms.checkpoint.lfs import refuse_lfs_pointer
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.lfs import refuse_lfs_pointer
 
 Kind = Literal["savedmodel", "keras", "checkpoint", "transform"]
 

@@ -11,12 +11,12 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObjectGraph
 
-from export_pipeline.transforms import tf_private
+from export_pipeline.transforms.compat import tf_private
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.graph.flow import Flows, Place
+from export_pipeline.transforms.graph.origins import origins, runners
 from export_pipeline.transforms.graph.program import LOOPS, Program, Reach
-from export_pipeline.transforms.passes.origins import origins, runners
 from export_pipeline.transforms.passes.servable import users_line
 
 Supplier = Callable[[], tf.Tensor]

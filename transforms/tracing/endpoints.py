@@ -9,11 +9,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from export_pipeline.transforms.compat.keras_types import is_keras
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.keras_types import is_keras
-from export_pipeline.transforms.sources.builder import users_code
 from export_pipeline.transforms.tracing import keras_models, naming
 from export_pipeline.transforms.tracing.editable import call_flat
+from export_pipeline.transforms.user_code.functions import users_code
 
 DEFAULT = "serving_default"
 
@@ -26,7 +26,7 @@ _GIVE_A_SIGNATURE = (
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class TracedSignature:
     """A traced function, with names for its dense inputs and outputs in their flat order."""
 
     concrete: Any
@@ -41,13 +41,13 @@ class Endpoint:
         return dict(zip(self.outputs, outputs, strict=True))
 
 
-def trace_endpoints(built: Any, signatures: Mapping[str, str] | None) -> dict[str, Endpoint]:
+def trace_endpoints(built: Any, signatures: Mapping[str, str] | None) -> dict[str, TracedSignature]:
     """Traces the signatures of `built`, or those that `signatures` selects, by their new names."""
     offered = _offered(built, choosing=signatures is not None)
     if signatures is None:
         signatures = {name: name for name in offered}
     check_selection(signatures, offered)
-    traced: dict[str, Endpoint] = {}
+    traced: dict[str, TracedSignature] = {}
     for new, old in signatures.items():
         traced[old] = traced.get(old) or _trace(offered[old], f"Signature {new!r}")
     return {new: traced[old] for new, old in signatures.items()}
@@ -135,10 +135,10 @@ def _methods(holder: Any) -> dict[str, Any]:
     return dict(found.values())
 
 
-def _trace(source: Any, what: str) -> Endpoint:
+def _trace(source: Any, what: str) -> TracedSignature:
     if is_keras(source, "Model"):
         concrete, inputs, warnings = keras_models.trace(source, what)
-        return Endpoint(
+        return TracedSignature(
             concrete, inputs, naming.output_names(concrete.structured_outputs, what), warnings
         )
     if isinstance(source, tf.Module) and not isinstance(source, _Function):
@@ -152,7 +152,7 @@ def _trace(source: Any, what: str) -> Endpoint:
         # The variables among its default arguments are state, and not inputs.
         with_defaults = tf.function(lambda *args: source(*args), declared, autograph=False)
         concrete = concrete_of(with_defaults, what)
-    return Endpoint(concrete, inputs, naming.output_names(concrete.structured_outputs, what))
+    return TracedSignature(concrete, inputs, naming.output_names(concrete.structured_outputs, what))
 
 
 def _arguments(function: Any, concrete: Any) -> dict[str, Any]:

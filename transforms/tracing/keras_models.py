@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from export_pipeline.transforms.compat.keras_types import is_keras
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.keras_types import is_keras
-from export_pipeline.transforms.sources.builder import users_code
 from export_pipeline.transforms.tracing import naming
+from export_pipeline.transforms.user_code.functions import users_code
 
 _GENERATED_NAME = re.compile(r"(input_layer|input|keras_tensor)(_\d+)?")
 

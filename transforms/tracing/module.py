@@ -11,18 +11,18 @@ import tensorflow as tf
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.graph.flow import Place
 from export_pipeline.transforms.passes.strip import strip
-from export_pipeline.transforms.sources.recording import Recording, recording
 from export_pipeline.transforms.tracing.editable import Editable
 from export_pipeline.transforms.tracing.endpoints import concrete_of
 from export_pipeline.transforms.tracing.owners import held_tensor
-from export_pipeline.transforms.tracing.state import Bound, State
+from export_pipeline.transforms.tracing.state import Bound, CapturedState
+from export_pipeline.transforms.user_code.recording import Recording, recording
 
 _LISTS = (
     *("created_variables", "pruned_variables", "resources"),
     *("initializers", "trackable_objects", "assets"),
 )
 _updating = threading.RLock()
-_states: dict[int, State] = {}
+_states: dict[int, CapturedState] = {}
 """By the id of a living module: what its functions share."""
 
 
@@ -66,9 +66,9 @@ def _strip(editable: Editable, what: str) -> None:
         editable.edited = True
 
 
-def _state_of(module: tf.Module) -> State:
+def _state_of(module: tf.Module) -> CapturedState:
     if id(module) not in _states:
-        _states[id(module)] = State()
+        _states[id(module)] = CapturedState()
         weakref.finalize(module, _states.pop, id(module))
     return _states[id(module)]
 
@@ -93,7 +93,7 @@ def _with_signature_of(original: Any, bound: Bound) -> Any:
     return tf.function(run, autograph=False).get_concrete_function(*args, **kwargs)
 
 
-def _update_lists(module: tf.Module, state: State, made: Recording, function: Any) -> None:
+def _update_lists(module: tf.Module, state: CapturedState, made: Recording, function: Any) -> None:
     # A function that was traced before remembers the variables that it made then.
     earlier = [reference() for reference in getattr(function, "_created_variables", None) or ()]
     resources = state.resources.values()

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from export_pipeline.transforms import tf_private
+from export_pipeline.transforms.compat import tf_private
 
 
 def owner_of(tensor: tf.Tensor) -> Any:

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from export_pipeline.transforms import tf_private
-from export_pipeline.transforms.sources.builder import is_users
+from export_pipeline.transforms.compat import tf_private
 from export_pipeline.transforms.tracing.owners import held_tensor
+from export_pipeline.transforms.user_code.functions import is_users
 
 _Path = tuple[str, ...]
 _Children = Iterator[tuple[str | None, Any]]
@@ -29,15 +29,15 @@ _PLAIN = (str, bytes, int, float, type(None), tf.Tensor, tf.Graph)
 _MAX_OBJECTS = 500_000
 
 
-class Location(NamedTuple):
+class ObjectLocation(NamedTuple):
     path: _Path
     name: str | None = None
     """A Keras 3 variable's own path; the tf.Variable inside it has only the last part."""
 
 
-def locate(built: Any, handles: Collection[int]) -> dict[int, Location]:
+def locate(built: Any, handles: Collection[int]) -> dict[int, ObjectLocation]:
     """Where the objects with these handles (by id) lie, for those that can be found."""
-    found: dict[int, Location] = {}
+    found: dict[int, ObjectLocation] = {}
     seen: dict[int, Any] = {}
     tracked: collections.deque[tuple[_Path, Any]] = collections.deque([((), built)])
     loose: collections.deque[tuple[_Path, Any]] = collections.deque()
@@ -63,17 +63,17 @@ def _below(path: _Path, children: _Children) -> Iterator[tuple[_Path, Any]]:
     return ((path if name is None else (*path, name), child) for name, child in children)
 
 
-def _state_in(value: Any, path: _Path) -> Iterator[tuple[Any, Location]]:
+def _state_in(value: Any, path: _Path) -> Iterator[tuple[Any, ObjectLocation]]:
     if isinstance(value, tf.distribute.DistributedValues) and isinstance(value, tf.Variable):
         for replica, copy in enumerate(value.values):
             own = (*path[:-1], f"{path[-1]}_replica_{replica}") if replica else path
-            yield copy.handle, Location(own)
+            yield copy.handle, ObjectLocation(own)
     elif isinstance(value, tf.Variable):
-        yield getattr(value, "handle", None), Location(path)
+        yield getattr(value, "handle", None), ObjectLocation(path)
     elif _is_variable(value):
-        yield getattr(value._value, "handle", None), Location(path, value.path)
+        yield getattr(value._value, "handle", None), ObjectLocation(path, value.path)
     elif isinstance(value, tf_private.resource.CapturableResource):
-        yield held_tensor(value), Location(path)
+        yield held_tensor(value), ObjectLocation(path)
 
 
 def _tracked_children(value: Any) -> _Children:

@@ -12,20 +12,20 @@ import tensorflow as tf
 
 from export_pipeline.transforms.passes.devices import place
 from export_pipeline.transforms.savedmodel.model import SavedModel
-from export_pipeline.transforms.sources.builder import users_code
-from export_pipeline.transforms.sources.recording import recording
 from export_pipeline.transforms.tracing import finishing
 from export_pipeline.transforms.tracing.editable import Editable
-from export_pipeline.transforms.tracing.endpoints import Endpoint, trace_endpoints
+from export_pipeline.transforms.tracing.endpoints import TracedSignature, trace_endpoints
 from export_pipeline.transforms.tracing.skeleton import Skeleton
-from export_pipeline.transforms.tracing.state import Bound, State, refuse_unservable
+from export_pipeline.transforms.tracing.state import Bound, CapturedState, refuse_unservable
+from export_pipeline.transforms.user_code.functions import users_code
+from export_pipeline.transforms.user_code.recording import recording
 
 
 @dataclass(frozen=True)
 class Traced:
     model: SavedModel
 
-    functions: dict[str, Endpoint]
+    functions: dict[str, TracedSignature]
     """By signature: the live functions, from a dict of arrays to a dict of tensors."""
 
     tracked: dict[str, list[Any]]
@@ -54,7 +54,7 @@ def save_traced(
         endpoints = trace_endpoints(built, signatures)
     editables = {f"Signature {n!r}": Editable.of(e.concrete) for n, e in endpoints.items()}
     refuse_unservable(editables)
-    state = State()
+    state = CapturedState()
     with users_code("Gathering the model's state"), _quietly():
         bound = state.bind(editables).values()
         functions = dict(zip(endpoints, map(_dense, bound, endpoints.values()), strict=True))
@@ -81,7 +81,7 @@ def save_traced(
     return Traced(model, endpoints, skeleton.tracked | {"assets": list(files)}, paths, warnings)
 
 
-def _dense(function: Bound, endpoint: Endpoint) -> Any:
+def _dense(function: Bound, endpoint: TracedSignature) -> Any:
     """A concrete function from named dense tensors to named dense tensors."""
     names = finishing.provisional_names(endpoint.inputs)
     shapes = [tensor.shape for tensor in endpoint.concrete.outputs]

@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from export_pipeline.transforms import tf_private
-from export_pipeline.transforms.tracing.paths import Location, locate
-from export_pipeline.transforms.tracing.state import State
+from export_pipeline.transforms.compat import tf_private
+from export_pipeline.transforms.tracing.paths import ObjectLocation, locate
+from export_pipeline.transforms.tracing.state import CapturedState
 
 LIFTED_CONSTANTS = "lifted_constants"
 """Under this name lie the variables that stand for constants, which no training checkpoint has."""
@@ -19,7 +19,7 @@ _RESERVED = {"signatures", "graph_debug_info", "tensorflow_version", "tensorflow
 class Skeleton:
     """`root` is what to save; `tracked` says what it holds, for the manifest."""
 
-    def __init__(self, built: Any, state: State) -> None:
+    def __init__(self, built: Any, state: CapturedState) -> None:
         self.root = _Node()
         found = locate(built, state.variables.keys() | state.resources.keys())
         self.tracked: dict[str, list[Any]] = {"variables": [], "tables": [], "constants": []}
@@ -27,7 +27,7 @@ class Skeleton:
         for key in sorted(state.variables, key=lambda key: key not in found):
             variable = state.variables[key]
             name = variable.name.rpartition(":")[0]
-            location = found.get(key) or Location(("state", *name.split("/")))
+            location = found.get(key) or ObjectLocation(("state", *name.split("/")))
             self._add_variable("variables", variable, location.path, location.name or name)
         for key, resource in state.resources.items():
             path = self._add(found[key].path if key in found else ("state", "table"), resource)

@@ -35,7 +35,7 @@ LARGE_ENTRIES_BYTES = 64 * 2**20
 
 @dataclass(frozen=True)
 class Bound:
-    """A function that captures only what its `State` holds. It takes and gives flat lists."""
+    """A function that captures only tracked state. It takes and gives flat lists."""
 
     function: FlatFunction
     suppliers: Sequence[Supplier]
@@ -46,7 +46,7 @@ class Bound:
         return self.function(inputs, [supply() for supply in self.suppliers])
 
 
-class State:
+class CapturedState:
     """The state of the functions bound so far, each piece once, in the order of first use.
 
     Attributes:

@@ -12,7 +12,7 @@ from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.sources.detect import checkpoints_in, detect
 from export_pipeline.transforms.text import bulleted
 from export_pipeline.transforms.weights.matching import Rules, holds_scope, match, refuse_unmatched
-from export_pipeline.transforms.weights.revision import Revision
+from export_pipeline.transforms.weights.revision import EditableWeights
 from export_pipeline.transforms.weights.shards import match_shards
 from export_pipeline.transforms.weights.values import Value, weighted_sum
 
@@ -24,22 +24,22 @@ Record = dict[str, Any]
 class Target:
     """The model that a step changes."""
 
-    revision: Revision
+    revision: EditableWeights
     rules: Rules
     to_remap: Collection[str] = ()
     """Keys that may take another shape, since a later step remaps their vocabulary."""
-    whole: Revision | None = None
+    whole: EditableWeights | None = None
     """The object that the model was traced from. What only it has needs no place in the model."""
 
 
-def restore(target: Target, other: Revision) -> Record:
+def restore(target: Target, other: EditableWeights) -> Record:
     """Takes the other's weights, and its counters and optimizer state where both have them."""
     values, record = _matched(_narrowed(target), other)
     _assign(target.revision, values)
     return record | {"inputs": [describe(other)]}
 
 
-def blend(target: Target, other: Revision, rate: float) -> Record:
+def blend(target: Target, other: EditableWeights, rate: float) -> Record:
     """Sets weights to (1 - rate) * current + rate * other. Integers change only at rate 1."""
     revision = target.revision
     values, record = _matched(replace(target, to_remap=()), other)
@@ -56,7 +56,7 @@ def blend(target: Target, other: Revision, rate: float) -> Record:
     return record | {"changed": len(changes), "inputs": [describe(other)]}
 
 
-def average(target: Target, others: Sequence[Revision]) -> Record:
+def average(target: Target, others: Sequence[EditableWeights]) -> Record:
     """Means of weights and slots. Counters, integers and tables take the last one's value."""
     revision, matched = target.revision, [_matched(_narrowed(target), other) for other in others]
     newest, record = matched[-1]
@@ -76,7 +76,7 @@ def average(target: Target, others: Sequence[Revision]) -> Record:
     return record | {"inputs": [describe(other) for other in others]}
 
 
-def mirror(whole: Revision, traced: Revision, keys: Collection[str]) -> None:
+def mirror(whole: EditableWeights, traced: EditableWeights, keys: Collection[str]) -> None:
     """Gives these weights of a traced model to the object that it was traced from."""
     pairs = match(traced.weights, traced.needed, whole.weights, Rules()).pairs
     refuse_unmatched([traced.weights[key] for key in keys if key not in pairs], [], "The source")
@@ -91,7 +91,7 @@ def oldest_first(locations: Sequence[str]) -> list[Path]:
     return sorted(found, key=series.index) if is_series else found
 
 
-def describe(revision: Revision) -> Record:
+def describe(revision: EditableWeights) -> Record:
     """The index holds a checksum of every tensor, so its hash stands for the whole."""
     return describe_file(Path(f"{revision.checkpoint.prefix}.index")) | {"path": str(revision.path)}
 
@@ -122,7 +122,7 @@ def _narrowed(target: Target) -> Target:
     return replace(target, rules=replace(rules, into=rules.scope)) if has_it else target
 
 
-def _matched(target: Target, other: Revision) -> tuple[dict[str, Value], Record]:
+def _matched(target: Target, other: EditableWeights) -> tuple[dict[str, Value], Record]:
     """The other's value for each key of the target that it has one for."""
     revision, rules = target.revision, target.rules
     matching, stored = match_shards(revision, other, rules)
@@ -179,6 +179,6 @@ def _described(value: Value) -> str:
     return f"{value.dtype.name} {list(value.shape)}"
 
 
-def _assign(revision: Revision, values: dict[str, Value]) -> None:
+def _assign(revision: EditableWeights, values: dict[str, Value]) -> None:
     for key, value in values.items():
         revision.values[key] = value.cast(revision.values[key].dtype, revision.weights[key].label)

@@ -12,8 +12,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from export_pipeline.transforms.checkpoint.slots import slot_name
 from export_pipeline.transforms.live import optimizers
-from export_pipeline.transforms.slots import slot_name
 
 
 def mend_optimizer(model: Any, file: Path) -> None:

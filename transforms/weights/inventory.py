@@ -15,7 +15,7 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 
 from export_pipeline.transforms.checkpoint.names import ATTRIBUTES, VARIABLE_VALUE, object_path
 from export_pipeline.transforms.checkpoint.reader import Checkpoint, Tensor
-from export_pipeline.transforms.slots import SECOND_MOMENT, slot_name
+from export_pipeline.transforms.checkpoint.slots import SECOND_MOMENT, slot_name
 
 Role = Literal["weight", "slot", "optimizer", "counter"]
 

@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from export_pipeline.transforms.gate.calls import Call, plan_calls
-from export_pipeline.transforms.gate.examples import example_features
-from export_pipeline.transforms.gate.loaders import LoadedModel, LoaderError
 from export_pipeline.transforms.gate.measures import is_float, widened
-from export_pipeline.transforms.gate.signatures import Arrays
-from export_pipeline.transforms.gate.subject import Subject
+from export_pipeline.transforms.runtime.call import Call
+from export_pipeline.transforms.runtime.loaders import LoadedModel, LoaderError
+from export_pipeline.transforms.runtime.runner import ModelRunner
+from export_pipeline.transforms.samples.calls import plan_calls
+from export_pipeline.transforms.samples.generated.examples import example_features
+from export_pipeline.transforms.savedmodel.endpoints import Arrays
 from export_pipeline.transforms.weights.tokens import Change
 
 _LIMIT = 1e-4
@@ -39,7 +40,7 @@ class KeptTokens:
 
     def difference(self, after: Path, signatures: Sequence[str] | None) -> str | None:
         """What `after` answers otherwise, if anything."""
-        with Subject.source(self._before) as old, Subject.source(after) as new:
+        with ModelRunner.source(self._before) as old, ModelRunner.source(after) as new:
             names = {name: name for name in signatures or old.signatures}
             plan = plan_calls(old.model, None, None, names, old.probes, _MOST_CALLS)
             for name, complaint in plan.unchecked.items():

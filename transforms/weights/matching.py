@@ -7,8 +7,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from export_pipeline.transforms.checkpoint.patterns import names_any
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.patterns import names_any
 from export_pipeline.transforms.text import SHOWN, bulleted
 from export_pipeline.transforms.weights.inventory import Weight
 

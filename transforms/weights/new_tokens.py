@@ -12,14 +12,14 @@ from pathlib import Path
 
 import numpy as np
 
-from export_pipeline.transforms.gate.calls import Call
-from export_pipeline.transforms.gate.examples import example_features
-from export_pipeline.transforms.gate.loaders import LoadedModel, LoaderError
 from export_pipeline.transforms.gate.measures import is_float, widened
-from export_pipeline.transforms.gate.signatures import Arrays
-from export_pipeline.transforms.gate.subject import Subject
+from export_pipeline.transforms.runtime.call import Call
+from export_pipeline.transforms.runtime.loaders import LoadedModel, LoaderError
+from export_pipeline.transforms.runtime.runner import ModelRunner
+from export_pipeline.transforms.samples.generated.examples import example_features
+from export_pipeline.transforms.savedmodel.endpoints import Arrays
 from export_pipeline.transforms.weights.kept_tokens import with_words
-from export_pipeline.transforms.weights.revision import Revision
+from export_pipeline.transforms.weights.revision import EditableWeights
 from export_pipeline.transforms.weights.tokens import Change
 from export_pipeline.transforms.weights.values import moved_rows
 
@@ -41,12 +41,12 @@ def stray_token(
     pair = int(new[-1]), int(kept[len(kept) // 2])
     words = [change.new[place] for place in pair]
     folder = remapped.with_name("swapped")
-    swaps = _write_swapped(Revision(remapped), rows, pair, folder)
+    swaps = _write_swapped(EditableWeights(remapped), rows, pair, folder)
     numbers = [*swaps.values()]
     if all(word.isdecimal() and len(word) < 19 for word in words):
         numbers.append((int(words[0]), int(words[1])))
     try:
-        with Subject.source(remapped) as real, Subject.source(folder) as swapped:
+        with ModelRunner.source(remapped) as real, ModelRunner.source(folder) as swapped:
             models = real.load("cpp"), swapped.load("cpp")
             for name, call in {call.signature: call for call in calls}.items():
                 parses = example_features(real.model, name) is not None
@@ -60,7 +60,7 @@ def stray_token(
 
 
 def _write_swapped(
-    revision: Revision, rows: Mapping[str, tuple[int, int]], pair: _Pair, folder: Path
+    revision: EditableWeights, rows: Mapping[str, tuple[int, int]], pair: _Pair, folder: Path
 ) -> dict[int, _Pair]:
     """Returns the two rows, for each number of rows that a variable has."""
     swaps = {}

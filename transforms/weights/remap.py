@@ -8,15 +8,15 @@ from typing import Literal
 
 import numpy as np
 
+from export_pipeline.transforms.checkpoint.slots import ACCUMULATOR, slot_axis
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.savedmodel.model import SavedModel
-from export_pipeline.transforms.slots import ACCUMULATOR, slot_axis
 from export_pipeline.transforms.weights import resize
 from export_pipeline.transforms.weights.combine import Record, describe_file
 from export_pipeline.transforms.weights.kept_tokens import KeptTokens
 from export_pipeline.transforms.weights.matching import find
 from export_pipeline.transforms.weights.new_tokens import stray_token
-from export_pipeline.transforms.weights.revision import Revision
+from export_pipeline.transforms.weights.revision import EditableWeights
 from export_pipeline.transforms.weights.tables import Copies, find_copies
 from export_pipeline.transforms.weights.tokens import Change
 from export_pipeline.transforms.weights.values import moved_rows
@@ -60,7 +60,9 @@ class _Checker(KeptTokens):
         return None
 
 
-def remap(revision: Revision, step: Remap, folder: Path, check: bool) -> tuple[Revision, Record]:
+def remap(
+    revision: EditableWeights, step: Remap, folder: Path, check: bool
+) -> tuple[EditableWeights, Record]:
     """Returns the remapped model, which it may have written under `folder`."""
     axes = {find(revision.weights, name).key: axis for name, axis in step.axes.items()}
     labels = ", ".join(revision.weights[key].label for key in axes)
@@ -124,7 +126,7 @@ def _locate(
 
 
 def _move(
-    revision: Revision, key: str, axis: int, change: Change, offset: int, step: Remap
+    revision: EditableWeights, key: str, axis: int, change: Change, offset: int, step: Remap
 ) -> tuple[int, tuple[int, int]]:
     """Moves a variable and its slots. Returns how many rows it had, its axis and its offset."""
     value, label = revision.values[key], revision.weights[key].label
@@ -161,7 +163,7 @@ def _move(
     return count, (axis, offset)
 
 
-def _require_built_shapes(revision: Revision, keys: list[str], step: Remap) -> None:
+def _require_built_shapes(revision: EditableWeights, keys: list[str], step: Remap) -> None:
     for key in keys:
         built, made = revision.checkpoint.tensors[key].shape, revision.values[key].shape
         if made != built:
@@ -173,13 +175,13 @@ def _require_built_shapes(revision: Revision, keys: list[str], step: Remap) -> N
 
 
 def _with_new_graph(
-    revision: Revision,
+    revision: EditableWeights,
     change: Change,
     rows: dict[int, np.ndarray],
     offset: int,
     folder: Path,
     checker: _Checker | None,
-) -> Revision:
+) -> EditableWeights:
     """Tries the least change to the graph first, and then every constant that holds an old size."""
     sizes = {len(change.old), offset + len(change.old), *rows}
     beyond_tokens = range(offset + len(change.old), max(rows))
@@ -204,7 +206,9 @@ def _with_new_graph(
     raise ExportError(f"After the remap, {problems[0]}. {_WITH_CODE}")
 
 
-def _with_output_sizes(written: Revision, before: Path, checker: KeptTokens) -> Revision:
+def _with_output_sizes(
+    written: EditableWeights, before: Path, checker: KeptTokens
+) -> EditableWeights:
     """Signatures state again each size that they stated before."""
     assert written.model
     old, new = SavedModel(before).signatures, written.model.signatures

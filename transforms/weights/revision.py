@@ -20,7 +20,7 @@ from export_pipeline.transforms.weights.values import Value
 PREFIX = "ckpt"
 
 
-class Revision:
+class EditableWeights:
     """A SavedModel or a checkpoint. Steps replace `values`; nothing is read until `write`.
 
     Attributes:
@@ -84,7 +84,7 @@ class Revision:
             for key, v in self.values.items()
         }
 
-    def write(self, folder: Path) -> "Revision":
+    def write(self, folder: Path) -> "EditableWeights":
         """Writes the model as it now is, and returns that copy."""
         prefix = folder / (CHECKPOINT if self.model else PREFIX)
         self.write_checkpoint(prefix)
@@ -92,7 +92,7 @@ class Revision:
             write_model(self.model, folder)
             for name, content in self.assets.items():
                 (folder / "assets" / name).write_bytes(content)
-        return Revision(folder if self.model else prefix, self.signatures)
+        return EditableWeights(folder if self.model else prefix, self.signatures)
 
     def write_checkpoint(self, prefix: Path) -> None:
         streams = [value.stream(key) for key, value in self.values.items()]
@@ -101,7 +101,7 @@ class Revision:
         write_checkpoint(prefix, streams, "changing weights")
 
 
-def in_float32(revision: Revision, folder: Path) -> Revision:
+def in_float32(revision: EditableWeights, folder: Path) -> EditableWeights:
     """One of our narrow ports, as an ordinary model that can take any value."""
     port_model(revision.path, folder, "float32")
-    return Revision(folder, revision.signatures)
+    return EditableWeights(folder, revision.signatures)

@@ -15,14 +15,14 @@ import numpy as np
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.weights.inventory import Weight
 from export_pipeline.transforms.weights.matching import Matching, Rules, match
-from export_pipeline.transforms.weights.revision import Revision
+from export_pipeline.transforms.weights.revision import EditableWeights
 from export_pipeline.transforms.weights.values import Value
 
 
 class Joined:
     """A revision's weights and values, with each full run of shards among `loose` as one."""
 
-    def __init__(self, revision: Revision, loose: Collection[Weight]) -> None:
+    def __init__(self, revision: EditableWeights, loose: Collection[Weight]) -> None:
         self.weights, self.values = dict(revision.weights), dict(revision.values)
         self.shards: dict[str, dict[str, Value]] = {}
         for path, run in _runs(loose, revision.values).items():
@@ -34,7 +34,9 @@ class Joined:
                 del self.weights[weight.key]
 
 
-def match_shards(model: Revision, stored: Revision, rules: Rules) -> tuple[Matching, Joined]:
+def match_shards(
+    model: EditableWeights, stored: EditableWeights, rules: Rules
+) -> tuple[Matching, Joined]:
     """As `match`. The pairs name keys of the view of `stored` that is returned with them."""
     plain = match(model.weights, model.needed, stored.weights, rules)
     ours, theirs = Joined(model, plain.missing), Joined(stored, plain.unused)

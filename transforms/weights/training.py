@@ -17,12 +17,12 @@ from export_pipeline.transforms.checkpoint.names import (
     variable_key,
 )
 from export_pipeline.transforms.checkpoint.writer import Stream, from_array, write_checkpoint
+from export_pipeline.transforms.compat.keras_types import is_keras
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.gate.loaders import brief
-from export_pipeline.transforms.keras_types import is_keras
 from export_pipeline.transforms.live import optimizers
+from export_pipeline.transforms.runtime.loaders import brief
 from export_pipeline.transforms.text import bulleted
-from export_pipeline.transforms.weights.revision import PREFIX, Revision
+from export_pipeline.transforms.weights.revision import PREFIX, EditableWeights
 
 
 def is_checkpointable(built: Any) -> bool:
@@ -42,7 +42,7 @@ def digest(built: Any, folder: Path, served: str, stored: dict[str, str] | None)
 
     `stored` has a digest for each key, to count in place of what the checkpoint in `folder` holds.
     """
-    state = Revision(folder / PREFIX)
+    state = EditableWeights(folder / PREFIX)
     parts = [served, repr(state.checkpoint.object_graph), repr(stored or state.digests())]
     if is_keras(built, "Model"):
         with contextlib.suppress(NotImplementedError):
@@ -63,7 +63,7 @@ def restore_object(built: Any, folder: Path) -> None:
         ) from error
 
 
-def publish_checkpoint(revision: Revision, folder: Path, is_one_object: bool) -> None:
+def publish_checkpoint(revision: EditableWeights, folder: Path, is_one_object: bool) -> None:
     """Writes `ckpt.*`, and the state file by which `tf.train.latest_checkpoint` finds them."""
     streams = [value.stream(key) for key, value in revision.values.items()]
     if graph := revision.checkpoint.object_graph:
@@ -77,7 +77,7 @@ def publish_checkpoint(revision: Revision, folder: Path, is_one_object: bool) ->
     (folder / "checkpoint").write_text("".join(lines))
 
 
-def check_checkpoint(folder: Path, expected: Revision) -> None:
+def check_checkpoint(folder: Path, expected: EditableWeights) -> None:
     """Reads both through TensorFlow, and raises unless every tensor is the same to the bit."""
     try:
         result = tf.train.load_checkpoint(str(folder))

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from export_pipeline.transforms.checkpoint.patterns import names_any
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.gate.calls import input_specs
-from export_pipeline.transforms.gate.examples import example_features
-from export_pipeline.transforms.gate.loaders import brief
-from export_pipeline.transforms.gate.signatures import endpoints
 from export_pipeline.transforms.live.finetune import finetune
-from export_pipeline.transforms.patterns import names_any
+from export_pipeline.transforms.runtime.loaders import brief
+from export_pipeline.transforms.samples.calls import input_specs
 from export_pipeline.transforms.samples.feeds import read_batches
+from export_pipeline.transforms.samples.generated.examples import example_features
+from export_pipeline.transforms.savedmodel.endpoints import endpoints
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.state import read_state
 from export_pipeline.transforms.text import bulleted
 from export_pipeline.transforms.weights.combine import Record, describe_file
-from export_pipeline.transforms.weights.revision import Revision
+from export_pipeline.transforms.weights.revision import EditableWeights
 from export_pipeline.transforms.weights.values import Value
 
 
@@ -49,7 +49,7 @@ class Rows:
 
 
 def tune(
-    revision: Revision, rows: Rows, output: str | None, train: Sequence[str], **training: Any
+    revision: EditableWeights, rows: Rows, output: str | None, train: Sequence[str], **training: Any
 ) -> tuple[dict[str, Value], Record]:
     """Returns the trained value of each variable, by key. `training` goes to `finetune`."""
     outputs = endpoints(rows.model.signatures[rows.signature].outputs)
@@ -85,7 +85,7 @@ def choose(setting: str, given: str | None, names: Sequence[str], usual: Sequenc
     raise ExportError(f"Set `{setting}` to one of: {', '.join(names) or 'there is none to train'}.")
 
 
-def _variables(revision: Revision, root: Any, function: Any) -> dict[str, tf.Variable]:
+def _variables(revision: EditableWeights, root: Any, function: Any) -> dict[str, tf.Variable]:
     """The variables that the signature reads, by checkpoint key."""
     read = {id(variable.handle) for variable in function.variables}
     if graph := revision.checkpoint.object_graph:
@@ -110,7 +110,7 @@ def _variables(revision: Revision, root: Any, function: Any) -> dict[str, tf.Var
 
 
 def _chosen(
-    revision: Revision, variables: dict[str, tf.Variable], patterns: Sequence[str]
+    revision: EditableWeights, variables: dict[str, tf.Variable], patterns: Sequence[str]
 ) -> dict[str, tf.Variable]:
     trainable = {key: v for key, v in variables.items() if v.trainable and v.dtype.is_floating}
     if not trainable:

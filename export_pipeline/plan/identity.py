@@ -1,0 +1,127 @@
+"""Everything that decides an export's result, as digests that can be compared one by one."""
+
+import functools
+import importlib.metadata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import export_pipeline
+from export_pipeline.config.fields import FunctionName
+from export_pipeline.config.settings import Settings
+from export_pipeline.plan.inputs import Checksums, Inputs, digest, module_file
+
+TRACED = "traced model"
+"""The part that stands for a builder without `depends_on`: the model that came out."""
+
+FILES_READ = "files read"
+"""The part that, with `depends_on`, stands for the modules and assets that a builder read."""
+
+_LIBRARIES = ("tensorflow", "keras", "tf-keras", "tensorflow-transform", "numpy", "ml-dtypes")
+_NO_EFFECT = ("name", "version_number", "keep_versions", "timeout")
+_BUILDER_KEYS = ("source", "args", "depends_on")
+_OTHER_SOURCES = ("weights", "preprocess")
+
+
+@functools.cache
+def libraries() -> dict[str, str]:
+    """The versions installed here, read without importing them."""
+    versions = {"export-pipeline": export_pipeline.__version__}
+    for name in _LIBRARIES:
+        try:
+            versions[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Two exports whose parts and libraries are equal give equal results."""
+
+    parts: dict[str, str]
+    """A digest for each setting that is not at its default, over the content of its files."""
+
+    awaited: str | None = None
+    """For a builder, the part that is known only after tracing."""
+
+    code: str = ""
+    """A digest of a builder's own file and arguments, whether or not these are among the parts."""
+
+    marks: tuple[str, ...] = ()
+    """Further ways to recognise a builder's model: see `source_key`."""
+
+    analysis: str | None = None
+    """What `preprocess` was analysed from. Two analyses of the same never give the same bytes."""
+
+    @property
+    def key(self) -> str:
+        return digest([sorted(self.parts.items()), sorted(libraries().items())])
+
+    @property
+    def source_key(self) -> str:
+        """What a rollback holds back: the model that went in, however it is ported or checked.
+
+        It is a list of marks, since no one digest of a builder's model outlasts both an edit to a
+        comment and a TensorFlow that builds the same graph differently.
+        """
+        exact = self._of_model(*_BUILDER_KEYS, FILES_READ, TRACED)
+        return " ".join([exact, *self.marks])
+
+    def with_part(self, part: str) -> Self:
+        """Returns a copy that has the awaited part."""
+        assert self.awaited
+        return replace(self, parts=self.parts | {self.awaited: part}, awaited=None)
+
+    def marked(self, traced: str, weights: str) -> Self:
+        """Returns a copy that also knows a builder's model by what came out of tracing."""
+        others = self._of_model()
+        same_model = digest([traced, others])[:32]
+        same_but_for_graph = digest([weights, self.code, others])[:32]
+        return replace(self, marks=(same_model, f"{same_but_for_graph}@{_libraries_mark()}"))
+
+    def has_source(self, source_key: str) -> bool:
+        """Whether `source_key`, of an earlier export, stands for the same model as this one."""
+        ours = dict(mark.partition("@")[::2] for mark in self.source_key.split())
+        theirs = dict(mark.partition("@")[::2] for mark in source_key.split())
+        # Under the same libraries, another graph is another model.
+        return any(not ours[mark] or ours[mark] != theirs[mark] for mark in ours.keys() & theirs)
+
+    def differences(self, parts: Mapping[str, Any], versions: Mapping[str, str]) -> list[str]:
+        """How this export differs from an earlier one, as far as can be known yet."""
+        names = [name for name in self.parts | dict(parts) if name != self.awaited]
+        changed = [name for name in names if self.parts.get(name) != parts.get(name)]
+        upgrades = [
+            f"{name} {versions.get(name, 'absent')} -> {libraries().get(name, 'absent')}"
+            for name in libraries() | dict(versions)
+            if versions.get(name) != libraries().get(name)
+        ]
+        return [f"{', '.join(changed)} changed"] * bool(changed) + upgrades
+
+    def _of_model(self, *names: str) -> str:
+        parts = self.parts | ({"preprocess": self.analysis} if self.analysis else {})
+        return digest([parts.get(name) for name in (*names, *_OTHER_SOURCES)])[:32]
+
+
+def identify(
+    settings: Settings, inputs: Inputs, checksums: Checksums, import_path: Sequence[str]
+) -> Identity:
+    """The identity of an export, as far as it can be known without running anything."""
+    parts = {
+        key: digest(inputs.describe(key, checksums))
+        for key, field in Settings.model_fields.items()
+        if key not in _NO_EFFECT and getattr(settings, key) != field.default
+    }
+    builder = settings.source
+    if not isinstance(builder, FunctionName):
+        return Identity(parts)
+    if not builder.is_file and (file := module_file(builder.module, import_path)):
+        parts["source"] = digest([builder, checksums.of([file])])
+    code = digest([parts["source"], parts.get("args")])
+    if settings.depends_on is not None:
+        return Identity(parts, FILES_READ, code)
+    return Identity({key: parts[key] for key in parts if key not in _BUILDER_KEYS}, TRACED, code)
+
+
+def _libraries_mark() -> str:
+    return digest(sorted(libraries().items()))[:8]

@@ -1,0 +1,99 @@
+"""The element of the pipeline: a small record of one export, holding paths and never a model."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from export_pipeline.config.settings import Settings
+from export_pipeline.isolation import debugging
+from export_pipeline.plan.identity import Identity
+from export_pipeline.plan.result import Result, Status
+from export_pipeline.stages.work import Work
+from export_pipeline.versions import Version
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """What the user asked of a whole run."""
+
+    force: bool = False
+    dry_run: bool = False
+    measure: bool = False
+    """Whether to gather the figures that the report plots."""
+    import_path: tuple[str, ...] = ()
+    """Further folders in which to look for `package.module:function`."""
+
+
+@dataclass(frozen=True)
+class UploadedFiles:
+    """The launcher's files that were put in staging, for workers that do not share its disk."""
+
+    files: tuple[str, ...]
+    code: str | None
+    """The archive of the builder and what lies beside it."""
+    import_path: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Job:
+    """One export on its way. Once it has a `result`, the remaining stages pass it on."""
+
+    id: str
+    """Fixed when it is planned, so that however often it is retried, it publishes once."""
+    model_dir: str
+    run_options: RunOptions
+    work: Work
+    """Its settings name the user's own locations. Relative paths start at the job's folder."""
+
+    identity: Identity = field(default_factory=lambda: Identity({}))
+    stamps: dict[str, str] = field(default_factory=dict)
+    reason: str = ""
+    expected_bytes: int = 0
+    """The size of the model, as far as is known before tracing."""
+
+    staging: str = ""
+    """The folder or bucket prefix, reachable by every worker, in which this job has a folder."""
+    posts_result: bool = False
+    """Whether the launcher, being another process, looks for the result in staging."""
+    uploaded: UploadedFiles | None = None
+    fetched: dict[str, str] = field(default_factory=dict)
+    """The local stand-in for each location in a bucket."""
+    staged: tuple[str, ...] = ()
+    """The files that stages have uploaded, when staging is in a bucket."""
+
+    seconds: float = 0.0
+    result: Result | None = None
+
+    @property
+    def settings(self) -> Settings:
+        return self.work.settings
+
+    def ending(self, status: Status, version: Version | None = None, **given: Any) -> Self:
+        """Returns a copy that has its result, with the notes that were gathered so far."""
+        notes = self.work.notes
+        if version and version.manifest:
+            manifest = version.manifest
+            notes = manifest.notes | {"plan": manifest.plan, "gate": manifest.gate}
+        result = Result(
+            name=self.settings.name,
+            status=status,
+            version=version.number if version else None,
+            path=version.path if version else None,
+            source_bytes=notes.get("source_bytes"),
+            bytes=version.bytes if version else None,
+            reason=self.reason,
+            warnings=self.work.warnings,
+            seconds=round(self.seconds, 3),
+            notes={name: notes[name] for name in notes if name not in _NOT_FOR_RESULTS},
+        )
+        return replace(self, result=replace(result, **given))
+
+    def failing(self, error: BaseException) -> Self:
+        """A refusal may carry notes of its own, such as the gate's figures."""
+        work = self.work.noting(**getattr(error, "notes", {}))
+        return replace(self, work=work).ending("failed", error=debugging.explain(error))
+
+    def warning(self, text: str) -> Self:
+        return replace(self, work=self.work.noting(text))
+
+
+_NOT_FOR_RESULTS = ("export_id", "inputs", "files_read", "source_bytes", "warnings")

@@ -1,0 +1,64 @@
+"""The Beam pipeline: pieces of the input, through RunInference, to pieces of the output."""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.ml.inference.base import ModelHandler, RunInference
+
+from export_pipeline import storage
+from export_pipeline.predict.answers import Answer, Answerer
+from export_pipeline.predict.spool import Spool
+from export_pipeline.transforms.runtime.loaders import CppModel
+from export_pipeline.transforms.samples.table import Row
+
+Piece = tuple[int, list[Row]]
+
+
+class ServingHandler(ModelHandler):
+    """Runs a SavedModel as TensorFlow Serving would. An example is one numbered piece of rows."""
+
+    def __init__(self, model: str, answerer: Answerer) -> None:
+        super().__init__()
+        self._model, self._answerer = model, answerer
+
+    def load_model(self) -> CppModel:
+        # The folder lives as long as the model, which may read an asset on any request.
+        scratch = tempfile.TemporaryDirectory(prefix="export-pipeline-model-")
+        model = CppModel(storage.fetch(self._model, Path(scratch.name)))
+        vars(model)["scratch"] = scratch
+        return model
+
+    def run_inference(
+        self, batch: Sequence[Piece], model: CppModel, inference_args: Any = None
+    ) -> list[tuple[int, list[Answer]]]:
+        return [(number, self._answerer.answer(model, rows)) for number, rows in batch]
+
+    def batch_elements_kwargs(self) -> dict[str, int]:
+        return {"min_batch_size": 1, "max_batch_size": 1}
+
+    def get_num_bytes(self, batch: Sequence[Piece]) -> int:
+        return 0  # Beam's default pickles the batch to measure it.
+
+
+def add_inference(
+    pipeline: beam.Pipeline, spool: Spool, runs: Sequence[range], handler: ServingHandler
+) -> None:
+    """Each of `runs` is pieces that one worker answers in order."""
+    _ = (
+        pipeline
+        | "ListPieces" >> beam.Create([(run.start, run.stop) for run in runs])
+        | "Read" >> beam.FlatMap(_read, spool)
+        | "Predict" >> RunInference(handler)
+        | "Write" >> beam.Map(_write, spool)
+    )
+
+
+def _read(run: Iterable[int], spool: Spool) -> Iterator[Any]:
+    return ((number, spool.rows(number)) for number in range(*run))
+
+
+def _write(answered: Any, spool: Spool) -> None:
+    spool.put_answers(*answered)

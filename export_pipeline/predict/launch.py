@@ -1,0 +1,93 @@
+"""Batch inference as its caller sees it. The output appears whole, or not at all."""
+
+import contextlib
+import tempfile
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from export_pipeline import storage
+from export_pipeline.isolation import run_in_child
+from export_pipeline.runners import SHARED_DISK, Runner
+from export_pipeline.transforms.errors import ExportError, UsageError
+
+
+@dataclass(frozen=True)
+class PredictRequest:
+    model: str
+    input: str
+    output: str
+    signature: str | None = None
+    batch_size: int = 256
+    beam_options: Sequence[str] = ()
+    label: str | None = None
+
+
+@dataclass(frozen=True)
+class PredictResult:
+    signature: str
+    rows: int
+    rejected: int
+    errors: list[dict[str, Any]]
+    """The first rejected rows, each with its `line` and `error`."""
+    unit: str
+    """What the input's format calls the thing that `line` counts."""
+
+
+def predict_file(request: PredictRequest) -> PredictResult:
+    """Answers every row of the input, and replaces the output with one line for each."""
+    _check(request)
+    with _workspace(request.output) as (scratch, staging):
+        outcome = run_in_child("export_pipeline.predict.job:run", request, scratch, staging)
+        if storage.is_remote(request.output):
+            storage.upload(scratch / "output", request.output)
+        else:
+            (scratch / "output").replace(Path(request.output).resolve())
+    return outcome
+
+
+def _check(request: PredictRequest) -> None:
+    runner = Runner(request.beam_options)
+    if runner.template:
+        raise UsageError("`predict` joins the workers' answers itself, so it cannot be a template.")
+    if request.batch_size < 1:
+        raise UsageError("--batch_size must be 1 or more.")
+    for location in (request.model, request.input):
+        if not storage.is_remote(location) and not Path(location).exists():
+            raise UsageError(f"{location} does not exist. Check the path.")
+    if storage.is_remote(request.output):
+        is_input = request.input == request.output
+    else:
+        output = Path(request.output)
+        if not runner.shared_disk:
+            raise UsageError(
+                f"{runner.name}'s workers cannot reach {output}. Write to a bucket, or add "
+                f"{SHARED_DISK} after -- if they share this disk."
+            )
+        if output.exists() and not output.is_file():
+            raise UsageError(f"{output} is not a file. Name the .jsonl file to write.")
+        is_input = output.resolve() == Path(request.input).resolve()
+    if is_input:
+        raise UsageError(f"{request.output} is the input. Name another file for the answers.")
+
+
+@contextlib.contextmanager
+def _workspace(output: str) -> Iterator[tuple[Path, str]]:
+    """A local folder, and one that workers reach. Both lie beside the output if they can."""
+    if storage.is_remote(output):
+        staging = f"{output}.partial-{uuid.uuid4().hex}"
+        try:
+            with tempfile.TemporaryDirectory(prefix="export-pipeline-predict-") as scratch:
+                yield Path(scratch), staging
+        finally:
+            storage.remove_tree(staging)
+        return
+    folder = Path(output).resolve().parent
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".predict-", dir=folder) as scratch:
+            yield Path(scratch), scratch
+    except OSError as error:
+        raise ExportError(f"{output} cannot be written: {error.strerror}.") from error

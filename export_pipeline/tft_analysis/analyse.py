@@ -1,0 +1,86 @@
+"""Sees to it that every export's transform is analysed, once, ahead of the exports."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from export_pipeline.config.settings import Preprocess, Settings
+from export_pipeline.isolation import run_in_child
+from export_pipeline.tft_analysis.cache import CachedAnalysis
+from export_pipeline.transforms.errors import ExportError, UsageError
+
+
+@dataclass(frozen=True)
+class Analysed:
+    """An export, with `preprocess` in its `from` form unless there is an error or it is pending."""
+
+    settings: Settings
+    error: str | None = None
+    pending: bool = False
+    """In a dry run: the data would be analysed."""
+    ran: bool = False
+    origin: str | None = None
+    """A digest of the code and data that were analysed."""
+
+
+def analyse_all(
+    exports: Sequence[Settings],
+    output: str,
+    beam_options: Sequence[str] = (),
+    *,
+    dry_run: bool = False,
+    force: bool = False,
+    import_path: Sequence[str | Path] = (),
+) -> list[Analysed]:
+    """One result for each export. Analyses are kept under `output`, and reused from there."""
+    analyst = _Analyst(output, list(beam_options), [str(p) for p in import_path], dry_run, force)
+    sharing: dict[str, list[int]] = {}
+    for index, export in enumerate(exports):
+        if export.preprocess and export.preprocess.fn:
+            sharing.setdefault(export.preprocess.model_dump_json(), []).append(index)
+    results = [Analysed(export) for export in exports]
+    for indices in sharing.values():
+        timeouts = [exports[index].timeout for index in indices]
+        timeout = None if None in timeouts else max(filter(None, timeouts))
+        shared = analyst.analyse(exports[indices[0]], timeout)
+        for index in indices:
+            update = {"preprocess": shared.settings.preprocess}
+            results[index] = replace(shared, settings=exports[index].model_copy(update=update))
+    return results
+
+
+@dataclass(frozen=True)
+class _Analyst:
+    output: str
+    beam_options: list[str]
+    import_path: list[str]
+    dry_run: bool
+    force: bool
+
+    def analyse(self, export: Settings, timeout: float | None) -> Analysed:
+        assert export.preprocess
+        try:
+            cached = CachedAnalysis(self.output, export.preprocess, self.import_path)
+            known = None if self.force else cached.find()
+            if not known and self.dry_run:
+                return Analysed(export, pending=True)
+            location = known or self._run(export.preprocess, cached, timeout)
+            origin = cached.origin()
+        except UsageError:
+            raise
+        except ExportError as error:
+            return Analysed(export, error=str(error))
+        preprocess = Preprocess.model_validate({"from": location})
+        settings = export.model_copy(update={"preprocess": preprocess})
+        return Analysed(settings, ran=not known, origin=origin)
+
+    def _run(self, preprocess: Preprocess, cached: CachedAnalysis, timeout: float | None) -> str:
+        with tempfile.TemporaryDirectory(prefix="export-pipeline-analysis-") as scratch:
+            transform, files_read = run_in_child(
+                "export_pipeline.tft_analysis.job:analyse",
+                *(preprocess, Path(scratch), self.output, self.beam_options),
+                timeout=timeout,
+                import_path=self.import_path,
+            )
+            return cached.keep(transform, files_read)

@@ -1,0 +1,184 @@
+"""How a version comes into a server's sight and leaves it: where disks and buckets differ."""
+
+import contextlib
+import errno
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from pathlib import Path
+
+from export_pipeline.storage import Missing, is_remote, join
+from export_pipeline.storage.backend import Advance, Backend
+from export_pipeline.storage.files import MODEL_FILES
+from export_pipeline.storage.local import DISK, make_folder, sync
+from export_pipeline.storage.locations import version_number
+from export_pipeline.storage.parallel import Transfer
+from export_pipeline.storage.schemes import backend_for
+from export_pipeline.versions.ledger import RECORDS, Ledger
+from export_pipeline.versions.manifest import MANIFEST
+from export_pipeline.versions.workspaces import BucketWorkspaces, LocalWorkspaces, Workspaces
+
+_SEALS = (*MODEL_FILES, "model.keras", "ckpt.index", MANIFEST)
+TAKEN = (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR)
+
+
+def commit_marker(names: Collection[str]) -> str:
+    """The file that comes last and goes first: without it, no one takes the rest for a model."""
+    return next(name for name in _SEALS if name in names)
+
+
+class VersionFolder(ABC):
+    """A model's folder, with its records and its writers' workspaces."""
+
+    def __init__(self, backend: Backend, model_dir: str, workspaces: Workspaces) -> None:
+        self.backend, self.model_dir, self.workspaces = backend, model_dir, workspaces
+        self.ledger = Ledger(backend, model_dir)
+
+    def numbered(self) -> list[tuple[int, str]]:
+        """All that a server takes for a version, as number and name, lowest first."""
+        names = self.backend.children(self.model_dir)
+        return sorted((n, name) for name in names if (n := version_number(name)) is not None)
+
+    def staged(self, workspace: str) -> str:
+        return join(self.workspaces.path(workspace), "version")
+
+    @abstractmethod
+    def stage(self, file: Path, location: str, advance: Advance) -> None:
+        """Puts a local file into a workspace, durably."""
+
+    @abstractmethod
+    def complete(self, source: str, staged: str) -> None:
+        """Adds the source's empty folders, where there are such things, and makes all durable."""
+
+    @abstractmethod
+    def revoke(self, staged: str, names: Collection[str]) -> None:
+        """Makes sure that no one installs a staged folder from now on."""
+
+    @abstractmethod
+    def install(self, staged: str, names: Collection[str], path: str) -> bool:
+        """Turns a staged folder into a version, unless it is gone; many may try at once.
+
+        Returns whether the version now stands.
+        """
+
+    @abstractmethod
+    def withdraw(self, path: str, workspace: str) -> None:
+        """Deletes a version, such that it never loads in part."""
+
+    @abstractmethod
+    def clear_remains(self, path: str) -> None:
+        """Deletes what an `install` or a `withdraw` that was cut short left in a server's sight."""
+
+
+class LocalVersionFolder(VersionFolder):
+    """One rename each way, so nothing is ever seen half done."""
+
+    def stage(self, file: Path, location: str, advance: Advance) -> None:
+        target = Path(location)
+        with DISK.explaining(self.model_dir):
+            make_folder(target.parent)
+            if _linked(file, target):
+                sync(target)
+                advance(target.stat().st_size)
+            else:
+                DISK.copy(str(file), location, advance)
+
+    def complete(self, source: str, staged: str) -> None:
+        with DISK.explaining(self.model_dir):
+            for folder in Path(source).glob("**"):
+                (staged / folder.relative_to(source)).mkdir(parents=True, exist_ok=True)
+            for path in [*Path(staged).rglob("*"), Path(staged), Path(staged).parent]:
+                sync(path)
+
+    def revoke(self, staged: str, names: Collection[str]) -> None:
+        with DISK.explaining(self.model_dir), contextlib.suppress(FileNotFoundError):
+            Path(staged).rename(f"{staged}-revoked")
+
+    def install(self, staged: str, names: Collection[str], path: str) -> bool:
+        with DISK.explaining(path):
+            try:
+                Path(staged).rename(path)
+            except FileNotFoundError:
+                if not DISK.stat(join(path, commit_marker(names))):
+                    return False
+            except OSError as error:
+                if error.errno in TAKEN:  # By another tool, which makes no claims.
+                    return False
+                raise
+            sync(Path(self.model_dir))
+        return True
+
+    def withdraw(self, path: str, workspace: str) -> None:
+        with DISK.explaining(path), contextlib.suppress(FileNotFoundError):
+            make_folder(Path(self.workspaces.path(workspace)))
+            Path(path).rename(self.staged(workspace))
+            sync(Path(self.model_dir))
+
+    def clear_remains(self, path: str) -> None:
+        pass
+
+
+def _linked(file: Path, target: Path) -> bool:
+    """Hard-links a file, if the result is just what a copy would be."""
+    target.touch()
+    theirs, fresh = file.lstat(), target.stat()
+    target.unlink()
+    # A file that has other names might be rewritten through them; a private one cannot be served.
+    if (theirs.st_nlink, theirs.st_mode, theirs.st_gid) != (1, fresh.st_mode, fresh.st_gid):
+        return False
+    try:
+        os.link(file, target)
+    except OSError:
+        return False
+    return True
+
+
+class BucketVersionFolder(VersionFolder):
+    """A bucket has no rename: files are copied on the server, the seal last."""
+
+    def stage(self, file: Path, location: str, advance: Advance) -> None:
+        self.backend.upload(file, location, advance)
+
+    def complete(self, source: str, staged: str) -> None:
+        pass
+
+    def revoke(self, staged: str, names: Collection[str]) -> None:
+        self.backend.delete(join(staged, commit_marker(names)))
+
+    def install(self, staged: str, names: Collection[str], path: str) -> bool:
+        seal = commit_marker(names)
+        if self.backend.stat(join(path, seal)):
+            return True
+        files = self.backend.files(staged)
+        transfer = Transfer("publishing", sum(entry.size for entry in files.values()))
+
+        def copy(name: str) -> None:
+            self.backend.copy(join(staged, name), join(path, name), transfer.advance)
+
+        # Staged files vanish once someone else has finished, so the seal tells how it ended.
+        with contextlib.suppress(Missing):
+            if files.keys() == set(names):
+                transfer.each(copy, files.keys() - {seal})
+                copy(seal)
+                return True
+        return self.backend.stat(join(path, seal)) is not None
+
+    def withdraw(self, path: str, workspace: str) -> None:
+        self._wipe(path)
+
+    def clear_remains(self, path: str) -> None:
+        self._wipe(path)
+        self.backend.abort_uploads(path)
+
+    def _wipe(self, path: str) -> None:
+        for seal in _SEALS:
+            self.backend.delete(join(path, seal))
+        self.backend.remove_tree(path)
+        self.backend.delete(path)
+
+
+def version_folder(model_dir: str) -> VersionFolder:
+    backend, folder = backend_for(model_dir), join(model_dir, RECORDS, "work")
+    if is_remote(model_dir):
+        return BucketVersionFolder(backend, model_dir, BucketWorkspaces(backend, folder))
+    return LocalVersionFolder(backend, model_dir, LocalWorkspaces(folder))

@@ -1,0 +1,143 @@
+"""The store's permanent records. Each is created once, by whoever comes first, and never changed.
+
+tries/EXPORT.K   the K-th number that an export tried, so that its retries try the same ones
+claims/N         who owns number N
+endings/N        why version N is not there: it was pruned, or never finished
+holds/SOURCE     a source that was rolled back; the only record that is ever deleted
+"""
+
+import contextlib
+import hashlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
+
+from export_pipeline.storage import Missing, join
+from export_pipeline.storage.backend import Backend
+from export_pipeline.storage.locations import version_number
+from export_pipeline.versions.documents import Damaged, Document
+
+RECORDS = ".export-pipeline"
+
+Record = TypeVar("Record", bound=Document)
+
+
+def short_name(text: str) -> str:
+    """Any text, as a safe name for a file."""
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Try(Document):
+    number: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Claim(Document):
+    """With no `export`, a number that is merely out of use, such as another tool's."""
+
+    export: str | None = None
+
+    workspace: str = ""
+    """Where the version lay, complete, when the claim was made."""
+
+    tags: dict[str, str] = field(default_factory=dict)
+    """The version's files, each with the bucket's checksum of it."""
+
+    source_key: str | None = None
+
+    restores: int | None = None
+    """For a rollback, the version that first had these bytes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ending(Document):
+    cause: Literal["pruned", "abandoned"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hold(Document):
+    source_key: str
+
+    version: int
+    """The version that was rolled back."""
+
+    to: int
+
+    def __str__(self) -> str:
+        return (
+            f"version {self.version} came from this source and was rolled back to version "
+            f"{self.to} at {self.created}; --force publishes it again"
+        )
+
+
+class Ledger:
+    """The records of one model. Methods that write take a scratch folder on the same storage."""
+
+    def __init__(self, backend: Backend, model_dir: str) -> None:
+        self._backend, self._root = backend, join(model_dir, RECORDS)
+
+    def claimed(self) -> set[int]:
+        names = self._backend.children(join(self._root, "claims"))
+        return {number for name in names if (number := version_number(name)) is not None}
+
+    def claim_on(self, number: int) -> Claim | None:
+        try:
+            return self._read(Claim, f"claims/{number}")
+        except Damaged:
+            return Claim()  # Its name alone keeps the number out of use.
+
+    def claim(self, number: int, claim: Claim, scratch: str) -> Claim:
+        """Returns the claim that stands: this one, or one that came first."""
+        try:
+            return self._decide(f"claims/{number}", claim, scratch)
+        except Damaged:
+            return Claim()
+
+    def try_number(self, export: str, turn: int, number: int, scratch: str) -> int:
+        """Returns the number that every attempt at this export must try on this turn."""
+        return self._decide(f"tries/{export}.{turn}", Try(number=number), scratch).number
+
+    def claims_of(self, export: str) -> Iterator[tuple[int, Claim]]:
+        for turn in itertools.count():
+            tried = self._read(Try, f"tries/{export}.{turn}")
+            if not tried:
+                return
+            if (claim := self.claim_on(tried.number)) and claim.export == export:
+                yield tried.number, claim
+
+    def ending_of(self, number: int) -> Ending | None:
+        return self._read(Ending, f"endings/{number}")
+
+    def end(self, number: int, ending: Ending, scratch: str) -> Ending:
+        return self._decide(f"endings/{number}", ending, scratch)
+
+    def hold_on(self, source_key: str) -> Hold | None:
+        return self._read(Hold, f"holds/{short_name(source_key)}")
+
+    def holds(self) -> list[Hold]:
+        names = self._backend.children(join(self._root, "holds"))
+        found = (self._read(Hold, f"holds/{name}") for name in names if not name.startswith("."))
+        return [hold for hold in found if hold]
+
+    def hold(self, hold: Hold, scratch: str) -> None:
+        self._decide(f"holds/{short_name(hold.source_key)}", hold, scratch)
+
+    def release(self, source_key: str) -> None:
+        location = join(self._root, "holds", short_name(source_key))
+        if self._backend.stat(location):  # Publishing alone should need no right to delete records.
+            self._backend.delete(location)
+
+    def _read(self, kind: type[Record], name: str) -> Record | None:
+        location = join(self._root, name)
+        with contextlib.suppress(Missing):
+            return kind.from_bytes(self._backend.read(location), location)
+        return None
+
+    def _decide(self, name: str, record: Record, scratch: str) -> Record:
+        """Returns the record that stands under this name, creating it if none does."""
+        while not (standing := self._read(type(record), name)):
+            if self._backend.create(join(self._root, name), record.to_bytes(), scratch):
+                return record
+        return standing

@@ -1,0 +1,228 @@
+"""The versions of one model."""
+
+import os
+import uuid
+from dataclasses import replace
+from pathlib import Path
+
+from export_pipeline.storage import absolute, is_remote, join
+from export_pipeline.storage.local import DISK, sync
+from export_pipeline.storage.locations import HIGHEST_VERSION, AnyLocation
+from export_pipeline.storage.parallel import in_parallel
+from export_pipeline.transforms.errors import ExportError, UsageError
+from export_pipeline.versions import protocol, rollbacks
+from export_pipeline.versions.folders import TAKEN, version_folder
+from export_pipeline.versions.ledger import RECORDS, Claim, Hold, short_name
+from export_pipeline.versions.manifest import Manifest
+from export_pipeline.versions.staging import stage_folder, stage_version
+from export_pipeline.versions.version import Version, changed_files, read_version
+from export_pipeline.versions.workspaces import LocalWorkspaces, task_of, without_workspace_paths
+
+
+class VersionStore:
+    """A Serving base path, which any number of processes may use at once.
+
+    Nothing is created before the first `publish`, and methods that only look never write.
+    """
+
+    def __init__(self, model_dir: AnyLocation) -> None:
+        self.model_dir = absolute(model_dir)
+        self._home = version_folder(self.model_dir)
+        self._ledger = self._home.ledger
+
+    def exists(self) -> bool:
+        """Whether there is, or once was, a version here."""
+        return bool(protocol.used_numbers(self._home))
+
+    def versions(self) -> list[Version]:
+        """Lowest first, damaged ones too, but not those that are on their way in or out."""
+        found = in_parallel(self._visible, self._home.numbered())
+        return [version for version in found if version]
+
+    def newest(self) -> Version | None:
+        """The version that a server would load, whatever its state."""
+        return next(filter(None, map(self._visible, reversed(self._home.numbered()))), None)
+
+    def check(self, version: Version, *, thorough: bool = False) -> list[str]:
+        """All that is wrong with a version's files. Without a manifest, only names are checked.
+
+        Unless `thorough`, a bucket's own checksums spare the download of files that it vouches for.
+        """
+        claim = self._ledger.claim_on(version.number)
+        now = read_version(self._home.backend, version.number, version.path, claim)
+        good_tags = claim.tags if claim and not thorough else {}
+        return [*now.problems, *changed_files(self._home.backend, now, good_tags)]
+
+    def check_number(self, number: int) -> str | None:
+        """Refuses a user's number that is taken. Returns a warning if servers would ignore it."""
+        if not 0 <= number <= HIGHEST_VERSION:
+            raise ExportError(f"version_number must be from 0 to {HIGHEST_VERSION}, not {number}.")
+        if number in protocol.used_numbers(self._home):
+            raise protocol.number_taken(self._home, number)
+        return self.warning_for(number)
+
+    def warning_for(self, number: int) -> str | None:
+        """Says so if a server would pass over this number."""
+        highest = max((found for found, _ in self._home.numbered()), default=number)
+        if highest <= number:
+            return None
+        return (
+            f"version {number} is lower than version {highest} in {self.model_dir}: a server loads "
+            "only the highest by default, and will ignore it"
+        )
+
+    def publish(
+        self, folder: Path, manifest: Manifest, export_id: str, number: int | None = None
+    ) -> Version:
+        """Makes `folder` the next version, or version `number`: all of it or nothing.
+
+        Calls with one `export_id` publish once between them, and all return that version. Files
+        may be hard-linked, so afterwards they can be deleted but must not be rewritten.
+        """
+        export, published = short_name(export_id), None
+        with without_workspace_paths():
+            self.recover()
+            if not is_remote(self.model_dir) and not os.path.lexists(self.model_dir):
+                published = self._publish_first(folder, manifest, export, number)
+            if published is None:
+                published = self._publish(folder, manifest, export, number)
+        version = self._read(published, str(published))
+        # It may have been pruned already.
+        return version if version.manifest else replace(version, manifest=manifest)
+
+    def rollback(self, to: int | None = None) -> Version:
+        """Republishes an old version's bytes under a new number, and holds the sources after it.
+
+        The default is the last good version before the newest, so that doing it again goes
+        further back.
+        """
+        self.recover()
+        versions = self.versions()
+        if not versions:
+            raise no_versions(self.model_dir)
+        if to is None:
+            target = rollbacks.previous(versions, self._ledger, self.check)
+        else:
+            target = rollbacks.chosen(versions, to, self.check)
+        export = short_name(uuid.uuid4().hex)
+        with without_workspace_paths(), self._home.workspaces.open(export) as workspace:
+            claim = Claim(
+                export=export,
+                workspace=workspace,
+                tags=stage_version(self._home, workspace, target),
+                source_key=target.manifest.source_key if target.manifest else None,
+                restores=target.origin,
+            )
+            # Holds first: no crash may leave a rollback that the next export undoes.
+            rollbacks.hold_sources(self._home, workspace, versions, target)
+            number = protocol.commit(self._home, claim)
+        return self._read(number, str(number))
+
+    def held(self, source_key: str) -> Hold | None:
+        """Whether this source was rolled back. As text, the answer is the reason to give."""
+        return self._ledger.hold_on(source_key)
+
+    def holds(self) -> dict[str, Hold]:
+        """Every hold that stands, by source key."""
+        return {hold.source_key: hold for hold in self._ledger.holds()}
+
+    def release(self, source_key: str) -> None:
+        """Ends the hold on a source, if there is one."""
+        self._ledger.release(source_key)
+
+    def prune(self, keep: int, dry_run: bool = False, *, spare: int | None = None) -> list[Version]:
+        """Removes all but the `keep` highest versions, and returns those removed.
+
+        The last good version always stays, and so does `spare`: one just published, known as good.
+        Where none is good, this may be no model's folder at all, and nothing is removed.
+        """
+        if keep < 1:
+            raise UsageError(f"at least 1 version must be kept, not {keep}.")
+        if not dry_run:
+            self.recover()
+        versions = self.versions()
+        kept = set(sorted({version.number for version in versions})[-keep:])
+        doomed = [version for version in versions if version.number not in {*kept, spare}]
+        if doomed and spare not in kept:
+            last_good = next((v for v in reversed(versions) if not self.check(v)), None)
+            doomed = [version for version in doomed if last_good and version is not last_good]
+        tasks = self._home.workspaces.tasks()
+        doomed = [version for version in doomed if not self._in_use(version.number, tasks)]
+        if not dry_run:
+            for version in doomed:
+                protocol.remove(self._home, version.number, version.path.rpartition("/")[2])
+        return doomed
+
+    def recover(self) -> None:
+        """Finishes or clears away what crashed writers left. Live writers' files stay untouched."""
+        protocol.recover(self._home)
+        if not is_remote(self.model_dir):
+            beside, task = self._beside()
+            for name in beside.names():
+                if task_of(name) == task:
+                    with beside.seize(name) as dead:
+                        if dead:
+                            beside.remove(name)
+
+    def _publish(self, folder: Path, manifest: Manifest, export: str, number: int | None) -> int:
+        with self._home.workspaces.open(export) as workspace:
+            earlier = protocol.finish(self._home, export, workspace)
+            if earlier is not None:
+                return earlier
+            claim = Claim(
+                export=export,
+                workspace=workspace,
+                tags=stage_folder(self._home, workspace, folder, manifest),
+                source_key=manifest.source_key,
+            )
+            return protocol.commit(self._home, claim, number)
+
+    def _publish_first(
+        self, folder: Path, manifest: Manifest, export: str, number: int | None
+    ) -> int | None:
+        """Builds the whole store to one side, so that the base path is never seen empty.
+
+        Returns None if another writer made the folder first.
+        """
+        beside, task = self._beside()
+        with beside.open(task) as workspace:
+            nest = join(beside.path(workspace), "store")
+            published = VersionStore(nest)._publish(folder, manifest, export, number)
+            with DISK.explaining(self.model_dir):
+                try:
+                    Path(nest).rename(self.model_dir)
+                except OSError as error:
+                    if error.errno in TAKEN:
+                        return None
+                    raise
+                sync(Path(self.model_dir).parent)
+        return published
+
+    def _beside(self) -> tuple[LocalWorkspaces, str]:
+        folder = Path(self.model_dir)
+        return LocalWorkspaces(str(folder.parent)), f"{RECORDS}-{short_name(folder.name)}"
+
+    def _read(self, number: int, name: str) -> Version:
+        path = join(self.model_dir, name)
+        return read_version(self._home.backend, number, path, self._ledger.claim_on(number))
+
+    def _visible(self, numbered: tuple[int, str]) -> Version | None:
+        number, name = numbered
+        version = self._read(number, name)
+        if not version.problems:
+            return version
+        tasks = self._home.workspaces.tasks()
+        if name in protocol.being_removed(tasks) or self._in_use(number, tasks):
+            return None
+        # Its writer, or its pruner, may have finished only just now.
+        return self._read(number, name) if numbered in self._home.numbered() else None
+
+    def _in_use(self, number: int, tasks: set[str]) -> bool:
+        claim = self._ledger.claim_on(number) if tasks else None
+        return claim is not None and claim.export in tasks
+
+
+def no_versions(model_dir: str) -> ExportError:
+    return ExportError(
+        f"{model_dir} has no versions. Give the folder of one model: the one that holds 1/, 2/, …"
+    )

@@ -1,0 +1,1 @@
+"""What depends on the insides of TensorFlow or Keras, and may move between their releases."""

@@ -1,0 +1,36 @@
+"""A request to a model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from export_pipeline.transforms.savedmodel.endpoints import Arrays
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One request to one signature."""
+
+    signature: str
+    inputs: Arrays
+    labels: NDArray[Any] | None = None
+    rows: int = 1
+    padding: int = 0
+    """How many more rows only fill a fixed batch."""
+    origin: str | None = None
+    """The sample file and rows, for messages; None unless the inputs are samples."""
+    repeated: bool = False
+
+    @property
+    def generated(self) -> bool:
+        return bool(self.inputs) and self.origin is None
+
+    @property
+    def form(self) -> object:
+        """Equal for calls that are the same amount of work."""
+        return self.signature, tuple(array.shape for array in self.inputs.values())
+
+    def without_padding(self, output: NDArray[Any]) -> NDArray[Any]:
+        is_padded = self.padding and output.shape[:1] == (self.rows + self.padding,)
+        return output[: self.rows] if is_padded else output

@@ -1,0 +1,136 @@
+"""Temporary variants of a model that make it testable: a new graph, beside links to its files.
+
+Each edit changes the model in memory and returns whether it had anything to do. A model that needs
+no edit is run from its own folder.
+"""
+
+import os
+import re
+import zlib
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.protobuf import saved_model_pb2
+
+from export_pipeline.transforms.graph import ops
+from export_pipeline.transforms.graph.body import Ref
+from export_pipeline.transforms.passes.devices import place
+from export_pipeline.transforms.passes.files import READS
+from export_pipeline.transforms.runtime.effects import CLOCK, is_random
+from export_pipeline.transforms.savedmodel.model import INIT_COLLECTIONS, SERVE, SavedModel
+
+OUT_OF_REACH = "/outside-the-export/"
+
+
+def write_view(model: SavedModel, view: Path) -> None:
+    """Writes the edited graph into the empty folder `view`."""
+    proto = saved_model_pb2.SavedModel(saved_model_schema_version=1, meta_graphs=[model.meta_graph])
+    (view / "saved_model.pb").write_bytes(proto.SerializeToString())
+    for name in ("variables", "assets"):
+        if (model.folder / name).exists():
+            (view / name).symlink_to((model.folder / name).resolve())
+
+
+def make_loadable(model: SavedModel, signatures: Collection[str]) -> bool:
+    """Mends in a source what a port mends too: tags, placements, table set-up, foreign ops."""
+    edits = (_tag, _clear_devices, _fill_tables)
+    changed = [edit(model) for edit in edits]
+    return _drop_foreign_ops(model, signatures) or any(changed)
+
+
+def fix_randomness(model: SavedModel) -> bool:
+    """Seeds each unseeded op by its name and stops the clock, so that every load runs alike."""
+    nodes = list(model.program.nodes(model.serving_reach()))
+    chancy = [(body, node) for body, node in nodes if is_random(node.op)]
+    for body, node in chancy:
+        if node.op == CLOCK:
+            body.set_op(node, "Const", value=np.array(1.7e9), dtype=tf.float64)
+        elif not (ops.attr(node, "seed").i or ops.attr(node, "seed2").i):
+            node.attr["seed"].i, node.attr["seed2"].i = 1, zlib.crc32(node.name.encode())
+    # XLA ignores seeds, and iterations that overlap draw in any order.
+    for body, node in nodes if chancy else ():
+        node.attr.pop("_XlaMustCompile", None)
+        if body.function:
+            body.function.attr.pop("_XlaMustCompile", None)
+        if node.op in ("While", "Enter"):
+            node.attr["parallel_iterations"].i = 1
+    if chancy:
+        for saved in model.meta_graph.object_graph_def.nodes:
+            if saved.HasField("function"):
+                saved.function.function_spec.ClearField("jit_compile")
+    return bool(chancy)
+
+
+def confine_files(model: SavedModel, allowed: Iterable[str]) -> bool:
+    """Puts every file out of the graph's reach whose path starts with none of `allowed`.
+
+    On a server, the files that the model was made from do not exist. Here they do, and they are
+    not ours to move, so each path is checked as the op receives it, however it was computed.
+    """
+    readers = [
+        (body, node, position)
+        for body, node in model.program.nodes(model.serving_reach())
+        for position in READS.get(node.op, ())
+    ]
+    choices = "|".join(_literal(prefix) for prefix in allowed)
+    for body, node, position in readers:
+        path = body.inputs(node)[position]
+        for pattern, rewrite in (("^", OUT_OF_REACH), (f"^{OUT_OF_REACH}({choices})", r"\1")):
+            path = body.add(
+                "StaticRegexReplace",
+                "confine_files",
+                [path],
+                pattern=pattern,
+                rewrite=rewrite,
+                replace_global=False,
+            )
+        body.set_input(node, position, path)
+    return bool(readers)
+
+
+def _literal(path: str) -> str:
+    """RE2 rejects some of the escapes that `re.escape` writes."""
+    text = os.fsencode(path).decode(errors="replace")
+    return re.sub(r"[!-/:-@\[-`{-~]", lambda match: rf"\{match[0]}", text)
+
+
+def _tag(model: SavedModel) -> bool:
+    if model.tags == [SERVE]:
+        return False
+    model.meta_graph.meta_info_def.tags[:] = [SERVE]
+    return True
+
+
+def _clear_devices(model: SavedModel) -> bool:
+    # Every saver pins its own ops to the CPU, which is harmless.
+    harmless = ("", "/device:CPU:0", "/cpu:0")
+    if all(node.device in harmless for _, node in model.program.nodes()):
+        return False
+    place(model.program, None)
+    return True
+
+
+def _fill_tables(model: SavedModel) -> bool:
+    initializers = model.collection("table_initializer")
+    if model.init_op or not initializers:
+        return False
+    init = model.program.top.add("NoOp", "fill_tables", after=initializers)
+    model.meta_graph.collection_def[INIT_COLLECTIONS[0]].node_list.value.append(init.node)
+    return True
+
+
+def _drop_foreign_ops(model: SavedModel, signatures: Collection[str]) -> bool:
+    """One unregistered op stops a load, even if only training or a dropped signature uses it."""
+    program = model.program
+    if all(program.op_def(node.op) for _, node in program.nodes()):
+        return False
+    for name in model.signatures.keys() - set(signatures):
+        del model.meta_graph.signature_def[name]
+    saver = model.meta_graph.saver_def
+    restore = [Ref.parse(n).node for n in (saver.restore_op_name, saver.filename_tensor_name) if n]
+    needed = program.reach([*model.serving_reach().top, *restore])
+    program.top.remove(program.top.nodes.keys() - needed.top)
+    program.remove_functions(program.functions.keys() - needed.functions)
+    return True

@@ -1,0 +1,224 @@
+"""What the gate asks a model: the samples where they fit, and generated inputs elsewhere."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.runtime.call import Call
+from export_pipeline.transforms.runtime.effects import changes_state
+from export_pipeline.transforms.runtime.loaders import LoaderError, TimedOut
+from export_pipeline.transforms.runtime.runner import ModelRunner, Outcome
+from export_pipeline.transforms.samples.feeds import read_batches
+from export_pipeline.transforms.samples.generated.examples import example_features
+from export_pipeline.transforms.samples.generated.generate import generate
+from export_pipeline.transforms.samples.generated.usage import InputUsages
+from export_pipeline.transforms.samples.specs import Batch, InputSpec, NamesMismatch
+from export_pipeline.transforms.savedmodel.endpoints import Arrays, Endpoint, endpoints
+from export_pipeline.transforms.savedmodel.model import SavedModel
+
+Samples = str | Path | Mapping[str, str | Path] | None
+"""One file for every signature that it fits, or a file by signature."""
+
+STATEFUL_ROUNDS = 3
+"""A write shows only in a later call, so a model with state gets at least this many of each."""
+
+
+Probe = Callable[[Call], Outcome]
+"""Tries a call on the source. It raises `LoaderError` if no call could work."""
+
+
+@dataclass
+class CallPlan:
+    calls: list[Call] = field(default_factory=list)
+    """In the order in which to make them: the signatures take turns."""
+
+    unfitted: dict[str, str] = field(default_factory=dict)
+    """The signatures that the one sample file does not fit, each with the reason."""
+
+    unchecked: dict[str, str] = field(default_factory=dict)
+    """The signatures that accept no generated input, each with its complaint."""
+
+    def refuse_unchecked(self) -> None:
+        for signature, complaint in self.unchecked.items():
+            raise ExportError(
+                f"The gate needs samples: {signature} accepts none of the inputs that were "
+                f"generated for it ({complaint}). Set `samples` to a file of real rows, or "
+                "`verify: load` to publish without comparing answers."
+            )
+
+
+def make_calls(
+    model: SavedModel,
+    samples: Samples,
+    label: str | None = None,
+    signatures: Mapping[str, str] | None = None,
+) -> list[Call]:
+    """Calls that `model` accepts; always the same ones.
+
+    `signatures` maps the names that calls and `samples` use to those in the model's folder.
+    """
+    with ModelRunner.source(model.folder, signatures) as source:
+        plan = plan_calls(source.model, samples, label, source.signatures, source.probes)
+    if not samples:
+        plan.refuse_unchecked()
+    return plan.calls
+
+
+def plan_calls(
+    model: SavedModel,
+    samples: Samples,
+    label: str | None,
+    signatures: Mapping[str, str],
+    probes: Sequence[Probe],
+    rounds: int | None = None,
+) -> CallPlan:
+    """Plans at most `rounds` calls for each signature. Later `probes` are fallbacks."""
+    planner = _Planner(model, signatures, rounds)
+    sampled = planner.sampled(samples, label)
+    turns = [sampled.get(name) or planner.generated(name, probes) for name in sorted(signatures)]
+    if changes_state(model):
+        turns = [_repeated(calls, STATEFUL_ROUNDS) for calls in turns]
+    in_turn = itertools.zip_longest(*(calls[:rounds] for calls in turns))
+    planner.plan.calls = [call for turn in in_turn for call in turn if call]
+    return planner.plan
+
+
+class _Planner:
+    def __init__(
+        self, model: SavedModel, signatures: Mapping[str, str], rounds: int | None
+    ) -> None:
+        self.plan = CallPlan()
+        self._model, self._signatures, self._rounds = model, signatures, rounds
+        self._usages = InputUsages(model)
+        self._inputs = {
+            name: endpoints(model.signatures[own].inputs) for name, own in signatures.items()
+        }
+
+    def sampled(self, samples: Samples, label: str | None) -> dict[str, list[Call]]:
+        if not samples:
+            return {}
+        if not isinstance(samples, Mapping):
+            return self._fitted(samples, label)
+        for name in samples.keys() - self._signatures.keys():
+            raise ExportError(
+                f"`samples` names the signature {name!r}, which the model does not have. "
+                f"Its signatures are: {', '.join(sorted(self._signatures))}."
+            )
+        return self._labelled_where_possible(samples, label)
+
+    def generated(self, signature: str, probes: Sequence[Probe]) -> list[Call]:
+        if not (inputs := self._inputs[signature]):
+            return [Call(signature, {})]
+        complaints = []
+        for probe in probes:
+            try:
+                requests = generate(self._usages, inputs, _asking(probe, signature))
+            except LoaderError as error:
+                complaints.append(str(error))
+                if isinstance(error, TimedOut):
+                    break
+            else:
+                return [Call(signature, request, rows=_rows_in(request)) for request in requests]
+        self.plan.unchecked[signature] = complaints[0] if complaints else "none was tried"
+        return []
+
+    def _labelled_where_possible(
+        self, files: Mapping[str, str | Path], label: str | None
+    ) -> dict[str, list[Call]]:
+        """Only one of several files needs to hold the label."""
+        found, errors = {}, []
+        for name, file in files.items():
+            try:
+                found[name] = self._read(name, file, label)
+            except ExportError as error:
+                if not label:
+                    raise
+                errors.append(error)
+                found[name] = self._read(name, file, None)
+        if len(errors) == len(files):
+            raise errors[0]
+        return found
+
+    def _fitted(self, file: str | Path, label: str | None) -> dict[str, list[Call]]:
+        found, errors = {}, {}
+        for name in sorted(self._signatures, key=lambda name: (name != "serving_default", name)):
+            try:
+                if self._inputs[name]:
+                    found[name] = self._read(name, file, label)
+            except ExportError as error:
+                errors[name] = error
+        if not found and not errors:
+            raise ExportError(f"No signature takes inputs, so {file} fits none. Remove `samples`.")
+        if not found:
+            raise min(errors.values(), key=lambda error: isinstance(error, NamesMismatch))
+        for name, why in errors.items():
+            if calls := self._borrowed(name, found):
+                found[name] = calls
+            else:
+                self.plan.unfitted[name] = str(why)
+        return found
+
+    def _borrowed(self, signature: str, found: Mapping[str, list[Call]]) -> list[Call]:
+        """An estimator's signatures feed the same tensors under different names."""
+        wanted = {name: endpoint.tensor for name, endpoint in self._inputs[signature].items()}
+        for other, calls in found.items():
+            names = {endpoint.tensor: name for name, endpoint in self._inputs[other].items()}
+            if names.keys() == set(wanted.values()):
+                return [
+                    replace(
+                        call,
+                        signature=signature,
+                        inputs={name: call.inputs[names[t]] for name, t in wanted.items()},
+                    )
+                    for call in calls
+                ]
+        return []
+
+    def _read(self, signature: str, file: str | Path, label: str | None) -> list[Call]:
+        inputs = self._inputs[signature]
+        features = example_features(self._model, self._signatures[signature], self._usages)
+        batches = read_batches(file, input_specs(inputs), label, features)
+        return [call_of(signature, b, file) for b in itertools.islice(batches, self._rounds)]
+
+
+def input_specs(inputs: Mapping[str, Endpoint]) -> dict[str, InputSpec]:
+    """What `read_batches` needs to know of a signature."""
+    return {n: InputSpec(np.dtype(e.dtype.as_numpy_dtype), e.shape) for n, e in inputs.items()}
+
+
+def call_of(signature: str, batch: Batch, file: str | Path) -> Call:
+    if not batch.lines:
+        return Call(signature, batch.inputs, batch.labels, _rows_in(batch.inputs), origin=str(file))
+    rows, first, last = len(batch.lines), batch.lines[0], batch.lines[-1]
+    # One line that holds a whole input has no padding, whatever that input's length.
+    padding = _rows_in(batch.inputs) - rows
+    is_padded = padding > 0 and all(_repeats_last(a, rows) for a in batch.inputs.values())
+    origin = f"{file}, rows {first} to {last}" if rows > 1 else f"{file}, row {first}"
+    return Call(signature, batch.inputs, batch.labels, rows, padding if is_padded else 0, origin)
+
+
+def _repeats_last(array: NDArray[Any], rows: int) -> bool:
+    return bool(array.ndim and (array[rows:] == array[rows - 1 : rows]).all())
+
+
+def _rows_in(inputs: Arrays) -> int:
+    for name, array in inputs.items():
+        if array.ndim:
+            is_sparse_shape = name.endswith("dense_shape") and array.size
+            return int(array[0]) if is_sparse_shape else len(array) - ("row_splits" in name)
+    return 1
+
+
+def _asking(probe: Probe, signature: str) -> Callable[[Arrays], Outcome]:
+    return lambda inputs: probe(Call(signature, inputs))
+
+
+def _repeated(calls: list[Call], least: int) -> list[Call]:
+    again: Iterator[Call] = (replace(c, labels=None, repeated=True) for c in itertools.cycle(calls))
+    return [*calls, *itertools.islice(again, max(least - len(calls), 0))]

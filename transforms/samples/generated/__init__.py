@@ -1,0 +1,1 @@
+"""Seeded inputs, made up from what a signature and its graph accept."""

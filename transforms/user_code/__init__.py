@@ -1,0 +1,1 @@
+"""Imports and calls users' functions, and records what they make and read."""
