@@ -1,0 +1,27 @@
+"""Walking any graph: of nodes, functions, objects or layers."""
+
+import collections
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def reachable(
+    starts: Iterable[T],
+    neighbours: Callable[[T], Iterable[T]],
+    key: Callable[[T], Hashable] = lambda item: item,
+) -> Iterator[T]:
+    """Yields `starts` and all that they lead to, each once, nearest first.
+
+    `neighbours` is called once for each item, after that item is yielded. `key` tells items apart:
+    pass `id` for those that cannot be hashed.
+    """
+    seen: dict[Hashable, T] = {}  # It holds the items, so that no id is used again.
+    pending = collections.deque(starts)
+    while pending:
+        item = pending.popleft()
+        if (identity := key(item)) not in seen:
+            seen[identity] = item
+            yield item
+            pending.extend(neighbours(item))
