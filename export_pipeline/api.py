@@ -11,7 +11,7 @@ from export_pipeline.pipeline.watcher import Watcher
 from export_pipeline.plan.job import RunOptions
 from export_pipeline.plan.result import Result
 from export_pipeline.storage.locations import AnyLocation
-from export_pipeline.transforms.errors import ExportError, UsageError
+from export_pipeline.transforms.errors import ExportError, Refused, UsageError
 
 
 def export(
@@ -34,6 +34,8 @@ def export(
     run_options = RunOptions(force, dry_run, bool(page))
     result = run_export(checked, model_dir, run_options, Watcher())
     arguments.write_report([result], page)
+    if result.error and result.cause == "refused":
+        raise Refused(result.error, result.notes.get("gate"))
     if result.error:
         raise ExportError(result.error)
     return result

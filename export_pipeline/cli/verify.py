@@ -15,7 +15,7 @@ from export_pipeline.config.loading import settings_from
 from export_pipeline.config.settings import Settings
 from export_pipeline.isolation import prepare_children, run_in_child
 from export_pipeline.stages.work import Work
-from export_pipeline.transforms.errors import ExportError, UsageError
+from export_pipeline.transforms.errors import ExportError, Refused, UsageError
 from export_pipeline.transforms.sources.detect import detect
 from export_pipeline.versions.manifest import MANIFEST, Manifest
 
@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
         except UsageError:
             raise
         except ExportError as refusal:
-            gate = getattr(refusal, "notes", {}).get("gate")
+            gate = refusal.gate if isinstance(refusal, Refused) else None
             return _conclude(options, gate, (), str(refusal))
     return _conclude(options, work.notes["gate"], work.warnings, None)
 

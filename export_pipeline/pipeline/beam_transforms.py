@@ -90,7 +90,7 @@ def _plan(export: Any, output: str, base: str, run_options: RunOptions) -> Any:
         name = (
             export.get("name", "") if isinstance(export, Mapping) else getattr(export, "name", "")
         )
-        return Result(str(name), "failed", error=str(error))
+        return Result(str(name), "failed", error=str(error), cause="error")
     job = new_job(settings, storage.join(output, settings.name), run_options)
     job = JobPlanner().plan(*analysed([job], output))
     return replace(job, staging=output)

@@ -36,10 +36,7 @@ def published(job: Job, version: Version, store: VersionStore) -> Job:
             f"TensorFlow reads the brackets or backslashes in {job.model_dir} as a pattern, and "
             "will not find the weights there. Serve the model from a path without them"
         )
-    job = job.ending("published", version)
-    assert job.result
-    figures = {name: job.work.notes[name] for name in job.work.notes.keys() & {"figures"}}
-    return pruned(replace(job, result=replace(job.result, notes=job.result.notes | figures)), store)
+    return pruned(job.ending("published", version), store)
 
 
 def loads_from(location: str) -> bool:
@@ -72,6 +69,6 @@ def _manifest(job: Job) -> Manifest:
         libraries=libraries(),
         plan=notes.get("plan", {}),
         gate=notes.get("gate", {}),
-        notes={name: notes[name] for name in notes if name not in _NOT_IN_NOTES}
+        notes={name: section for name, section in notes.items() if name not in _NOT_IN_NOTES}
         | {"inputs": job.identity.parts, "export_id": job.id, "warnings": job.work.warnings},
     )

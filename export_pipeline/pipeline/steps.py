@@ -29,7 +29,7 @@ from export_pipeline.plan.job import Job
 from export_pipeline.plan.retention import pruned
 from export_pipeline.plan.unchanged import judge
 from export_pipeline.stages.work import Work
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.versions import VersionStore
 
 _PRELOADED = [f"export_pipeline.stages.{name}" for name in ("trace", "port", "verify")]
@@ -122,7 +122,8 @@ def _call(job: Job, worker: WorkerFiles, stage: str, work: Work) -> Work:
         what = f"Tracing {builder}" if builder and stage == "trace" else f"The {stage} stage"
         raise ChildDied(f"{what} crashed. {error}", error.code) from None
     except ExportError as error:
-        if job.uploaded and job.uploaded.code and _MISSING_FILE.search(str(error)):
+        lacks_file = _MISSING_FILE.search(str(error)) and not isinstance(error, Refused)
+        if lacks_file and job.uploaded and job.uploaded.code:
             hint = "Workers get only the builder's modules, and the files that `depends_on` lists."
             raise ExportError(f"{error}\n{hint}") from None
         raise
@@ -150,7 +151,7 @@ def _identified(job: Job, builder: FunctionName, worker: WorkerFiles) -> Job:
         return replace(job, identity=identity.with_part(traced))
     files = files_read.record(noted, builder, worker.ready_ns, worker.origin)
     identity = identity.with_part(files_read.digest_of(files))
-    return replace(job, identity=identity, work=job.work.noting(files_read=files))
+    return replace(job, identity=identity, work=job.work.with_notes(files_read=files))
 
 
 def _measure(job: Job, worker: WorkerFiles, stage: str) -> Job:

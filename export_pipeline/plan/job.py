@@ -8,6 +8,7 @@ from export_pipeline.isolation import debugging
 from export_pipeline.plan.identity import Identity
 from export_pipeline.plan.result import Result, Status
 from export_pipeline.stages.work import Work
+from export_pipeline.transforms.errors import Refused
 from export_pipeline.versions import Version
 
 
@@ -69,10 +70,11 @@ class Job:
 
     def ending(self, status: Status, version: Version | None = None, **given: Any) -> Self:
         """Returns a copy that has its result, with the notes that were gathered so far."""
-        notes = self.work.notes
+        notes: dict[str, Any] = dict(self.work.notes)
         if version and version.manifest:
             manifest = version.manifest
-            notes = manifest.notes | {"plan": manifest.plan, "gate": manifest.gate}
+            figures = {"figures": notes["figures"]} if "figures" in notes else {}
+            notes = manifest.notes | {"plan": manifest.plan, "gate": manifest.gate} | figures
         result = Result(
             name=self.settings.name,
             status=status,
@@ -80,6 +82,7 @@ class Job:
             path=version.path if version else None,
             source_bytes=notes.get("source_bytes"),
             bytes=version.bytes if version else None,
+            cause="error" if status == "failed" else None,
             reason=self.reason,
             warnings=self.work.warnings,
             seconds=round(self.seconds, 3),
@@ -88,12 +91,14 @@ class Job:
         return replace(self, result=replace(result, **given))
 
     def failing(self, error: BaseException) -> Self:
-        """A refusal may carry notes of its own, such as the gate's figures."""
-        work = self.work.noting(**getattr(error, "notes", {}))
-        return replace(self, work=work).ending("failed", error=debugging.explain(error))
+        """Returns a copy that has failed. A refusal keeps the gate's figures."""
+        if not isinstance(error, Refused):
+            return self.ending("failed", error=debugging.explain(error))
+        work = self.work.with_notes(gate=error.gate) if error.gate else self.work
+        return replace(self, work=work).ending("failed", error=str(error), cause="refused")
 
     def warning(self, text: str) -> Self:
-        return replace(self, work=self.work.noting(text))
+        return replace(self, work=self.work.with_notes(text))
 
 
 _NOT_FOR_RESULTS = ("export_id", "inputs", "files_read", "source_bytes", "warnings")

@@ -18,6 +18,8 @@ class Result:
     source_bytes: int | None = None
     bytes: int | None = None
     error: str | None = None
+    cause: Literal["refused", "error"] | None = None
+    """Why it failed: a check said no, or something went wrong."""
     reason: str = ""
     """Why the export ran, or why it did not have to."""
     warnings: tuple[str, ...] = ()

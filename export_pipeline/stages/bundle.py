@@ -11,11 +11,10 @@ import tensorflow as tf
 from export_pipeline.config.settings import Settings
 from export_pipeline.stages.weights import FINETUNE_LOGS
 from export_pipeline.stages.work import Work
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.errors import ExportError, Refused, brief
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.live import LiveAnswers, record_live_answers
 from export_pipeline.transforms.precision.detect import precision_of
-from export_pipeline.transforms.runtime.loaders import brief
 from export_pipeline.transforms.runtime.runner import ModelRunner
 from export_pipeline.transforms.samples import binding
 from export_pipeline.transforms.samples.formats import open_table
@@ -46,7 +45,7 @@ def bundle(work: Work, folder: Path) -> Work:
         root, label = tf.Module(), find_column(settings.label or "", transform.inputs)
         chains = {DEFAULT: Chain(transform, label=label)}
         layout.copy_output(saved_transform, folder / "carried")
-        work = replace(work, carried=folder / "carried").noting(source={"kind": "transform"})
+        work = replace(work, carried=folder / "carried").with_notes(source={"kind": "transform"})
     main = next(iter(chains.values()))
     _check(main, settings)
 
@@ -71,7 +70,7 @@ def bundle(work: Work, folder: Path) -> Work:
         copy_folder(work.reference / FINETUNE_LOGS, saved / FINETUNE_LOGS)
     work = replace(work, traced=saved, reference=saved, live_answers=answers, signatures=None)
     notes = {"features": list(main.features), "outputs": main.outputs, **_analysis(saved_transform)}
-    return work.noting(*warnings, *traced.warnings, preprocess=notes, tracked=traced.tracked)
+    return work.with_notes(*warnings, *traced.warnings, preprocess=notes, tracked=traced.tracked)
 
 
 def _check_tracing(work: Work) -> None:
@@ -84,7 +83,7 @@ def _check_tracing(work: Work) -> None:
         limits = Limits.of(work.settings, precision, precision).for_tracing(precision)
         verdict = recorded.judge(traced.model, traced.answer(recorded.calls), limits)
     for failure in verdict.failures:
-        raise ExportError(f"Before bundling, the saved model differs from the live one: {failure}")
+        raise Refused(f"Before bundling, the saved model differs from the live one: {failure}")
 
 
 def _load(folder: Path) -> Any:
@@ -133,7 +132,7 @@ def _check(chain: Chain, settings: Settings) -> None:
     if not chain.features:
         raise ExportError("No output of the transform is left to serve without the label.")
     if settings.label and (label := find_column(settings.label, chain.features)):
-        raise ExportError(
+        raise Refused(
             f"The model's inputs are made from the label {label!r}, which no request will have. "
             "Keep it out of them in the preprocessing function, or correct `label`."
         )

@@ -17,9 +17,8 @@ from export_pipeline.config.settings import Settings
 from export_pipeline.stages.weights import FINETUNE_LOGS
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.compat.keras_types import is_keras
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.errors import ExportError, Refused, brief
 from export_pipeline.transforms.live import policy
-from export_pipeline.transforms.runtime.loaders import brief
 from export_pipeline.transforms.savedmodel.writing import copy_folder
 from export_pipeline.transforms.sources.detect import detect
 from export_pipeline.transforms.sources.keras_file import load_keras
@@ -48,7 +47,9 @@ def keep_training_state(work: Work, folder: Path, built: Any) -> Work:
     if work.notes["source"]["kind"] == "keras":
         mend_optimizer(built, detect(str(work.settings.source)).path)
         if getattr(built, "optimizer", None) is None or not built.optimizer.iterations.numpy():
-            work = work.noting("No optimizer state could be read from the source, so none is kept.")
+            work = work.with_notes(
+                "No optimizer state could be read from the source, so none is kept."
+            )
     training.save_object(built, state)
     return replace(work, training=state)
 
@@ -70,7 +71,7 @@ def write_result(work: Work, folder: Path) -> Work:
         "precision": settings.precision or source_precision,
         "source_precision": source_precision,
     }
-    return replace(work, result=result).noting(
+    return replace(work, result=result).with_notes(
         plan=plan | {"tensors": [], "dropped": []}, stripped=[], source_bytes=_source_bytes(work)
     )
 
@@ -89,7 +90,7 @@ def reload_result(work: Work, folder: Path) -> Path | None:
                 _build(settings), work.result / KERAS_FILE, with_optimizer=True
             )
         except (ValueError, TypeError, OSError) as error:
-            raise ExportError(f"Keras cannot load the result: {brief(error)}") from error
+            raise Refused(f"Keras cannot load the result: {brief(error)}") from error
     else:
         training.check_checkpoint(work.result, _state(work, folder))
         # After a remap, the builder may well make the model of the old vocabulary.

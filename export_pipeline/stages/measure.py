@@ -46,7 +46,7 @@ def measure(work: Work, folder: Path) -> Work:
     largest = sorted(sizes, key=lambda key: -sizes[key])[:_MOST_HISTOGRAMS]
     histograms = (_histogram(names[key], functools.partial(draft.chunks, key)) for key in largest)
     errors = {key: errors[key] for key in sizes}
-    return work.noting(
+    return work.with_notes(
         figures={"names": names, "errors": errors, "histograms": list(filter(None, histograms))}
     )
 

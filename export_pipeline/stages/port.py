@@ -6,7 +6,7 @@ from typing import Any
 
 from export_pipeline.stages import formats
 from export_pipeline.stages.work import Work
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.errors import Refused
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.precision.apply import apply_plan
 from export_pipeline.transforms.precision.auto import Search
@@ -45,7 +45,7 @@ def port(work: Work, folder: Path) -> Work:
     _forget_stale_extras(work, result)
     if work.carried:
         copy_folder(work.carried, result)
-    return replace(work, result=result).noting(
+    return replace(work, result=result).with_notes(
         *plan.warnings,
         plan=plan.to_json() | ({"search": search} if search else {}),
         stripped=stripped,
@@ -60,7 +60,7 @@ def _search(
     if not planner.candidates:
         return planner.plan("auto", {}), None
     if not settings.samples and any(s.inputs for s in planner.draft.model.signatures.values()):
-        raise ExportError(
+        raise Refused(
             "`precision: auto` needs samples: it chooses by how the model answers them. "
             "Set `samples` to a file of real rows."
         )

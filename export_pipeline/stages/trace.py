@@ -7,7 +7,7 @@ from typing import Any
 from export_pipeline.config.fields import FunctionName
 from export_pipeline.config.settings import Settings, TensorNames
 from export_pipeline.stages.weights import digests_after_steps
-from export_pipeline.stages.work import Work
+from export_pipeline.stages.work import SourceNotes, Work
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.live import record_live_answers
 from export_pipeline.transforms.savedmodel.model import SavedModel
@@ -30,9 +30,9 @@ def trace(work: Work, folder: Path) -> Work:
     if source.kind == "keras":
         to_train_on = settings.format != "savedmodel"
         model = load_keras(source.path, settings.trust_lambda_layers, with_optimizer=to_train_on)
-        work = work.noting(source_bytes=sum(file.stat().st_size for file in source.files))
+        work = work.with_notes(source_bytes=sum(file.stat().st_size for file in source.files))
         return _from_live(work, folder, model, source.kind)
-    work = work.noting(source={"kind": source.kind, "modules": [], "assets": []})
+    work = work.with_notes(source={"kind": source.kind, "modules": [], "assets": []})
     if source.kind == "checkpoint":
         traced = _from_checkpoint(settings, source, folder / "traced")
         return replace(work, traced=traced, reference=traced)
@@ -49,17 +49,18 @@ def _from_live(work: Work, folder: Path, built: Any, kind: str) -> Work:
         device=settings.device,
         keep_gradients=any(step.finetune for step in settings.weights),
     )
-    source: dict[str, Any] = {"kind": kind, "modules": [], "assets": traced.asset_paths}
+    source = SourceNotes(kind=kind, modules=[], assets=traced.asset_paths)
     if kind == "builder":
         source["modules"] = local_modules()
     work = replace(work, traced=traced.model.folder, reference=traced.model.folder)
-    work = work.noting(*traced.warnings, source=source, tracked=traced.tracked)
+    work = work.with_notes(*traced.warnings, source=source, tracked=traced.tracked)
     if settings.weights or settings.format != "savedmodel":
         from export_pipeline.stages import formats  # It imports Keras, which few exports need.
 
         work = formats.keep_training_state(work, folder, built)
     if kind == "builder":
-        work = work.noting(source=source | _digests(work, folder, traced.model, built))
+        source["digest"], source["weights_digest"] = _digests(work, folder, traced.model, built)
+        work = work.with_notes(source=source)
     if settings.verify != "outputs":
         return work
     # Last, since these calls may change the live state.
@@ -69,7 +70,7 @@ def _from_live(work: Work, folder: Path, built: Any, kind: str) -> Work:
     return replace(work, live_answers=answers)
 
 
-def _digests(work: Work, folder: Path, model: SavedModel, built: Any) -> dict[str, str]:
+def _digests(work: Work, folder: Path, model: SavedModel, built: Any) -> tuple[str, str]:
     """What a builder is judged by."""
     settings, served, training = work.settings, None, None
     if settings.weights:
@@ -79,7 +80,7 @@ def _digests(work: Work, folder: Path, model: SavedModel, built: Any) -> dict[st
         from export_pipeline.stages import formats
 
         whole = formats.digest(work, built, whole, training)
-    return {"digest": whole, "weights_digest": weights}
+    return whole, weights
 
 
 def _from_checkpoint(settings: Settings, source: Source, folder: Path) -> Path:

@@ -6,7 +6,7 @@ from typing import Any
 from export_pipeline.config.settings import Settings
 from export_pipeline.stages import formats
 from export_pipeline.stages.work import Work
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.errors import Refused
 from export_pipeline.transforms.gate.check import Live, Trial, check
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.report import Report
@@ -24,14 +24,14 @@ _MOST_TENSORS_BLAMED = 5
 
 
 def verify(work: Work, folder: Path) -> Work:
-    """Sets notes["gate"], or raises an `ExportError` whose `notes` hold the figures."""
+    """Sets notes["gate"], or raises `Refused` with the figures."""
     assert work.result
     if work.settings.format != "savedmodel":
         return _verify_other_format(work, folder)
     is_off = work.settings.verify == "none"
     report = Report("none") if is_off else _gate(work, work.result)
     warmed = _warm_up(work.settings, work.result, report)
-    return work.noting(*report.warnings, gate=report.to_json() | {"warmup": warmed})
+    return work.with_notes(*report.warnings, gate=report.to_json() | {"warmup": warmed})
 
 
 def verify_existing(work: Work, folder: Path) -> Work:
@@ -43,16 +43,16 @@ def verify_existing(work: Work, folder: Path) -> Work:
         "source_precision": precision_of(SavedModel(work.reference)),
         "precision": work.settings.precision or precision_of(result),
     }
-    work = work.noting(plan=plan)
+    work = work.with_notes(plan=plan)
     if work.settings.verify == "none":
-        return work.noting(gate=Report("none").to_json())
+        return work.with_notes(gate=Report("none").to_json())
     report = _gate(work, result.folder)
     try:
         warmup.replay_warmup(result.folder, session_config(bool(work.settings.device)))
     except LoaderError as error:
         report.failures.append(f"Its warm-up requests would stop Serving's load: {error}")
         raise _refusal(work, result.folder, report) from None
-    return work.noting(*report.warnings, gate=report.to_json())
+    return work.with_notes(*report.warnings, gate=report.to_json())
 
 
 def _verify_other_format(work: Work, folder: Path) -> Work:
@@ -63,7 +63,7 @@ def _verify_other_format(work: Work, folder: Path) -> Work:
         report = _gate(work, stand_in)
     else:
         report = Report(mode, loaders=["checkpoint"])
-    return work.noting(*report.warnings, gate=report.to_json())
+    return work.with_notes(*report.warnings, gate=report.to_json())
 
 
 def _gate(work: Work, result: Path) -> Report:
@@ -116,13 +116,13 @@ def _ask_for_samples(work: Work, result: Path) -> None:
     # A model such as a counter shows its state without inputs, and has nothing to round.
     is_untouched = "tensors" in plan and not _narrows(plan) and not all(takes_inputs)
     if any(takes_inputs) and not is_untouched:
-        raise ExportError(
+        raise Refused(
             f"Precision {plan['precision']} needs samples: generated inputs cannot show what it "
             "costs on real ones. Set `samples` to a file of real rows."
         )
 
 
-def _refusal(work: Work, result: Path, report: Report) -> ExportError:
+def _refusal(work: Work, result: Path, report: Report) -> Refused:
     assert work.reference
     lines = report.failures[:_MOST_FAILURES_SHOWN]
     if hidden := len(report.failures) - len(lines):
@@ -145,11 +145,9 @@ def _refusal(work: Work, result: Path, report: Report) -> ExportError:
         lines.append("Try `keep_float32`, a wider precision, or `precision: auto`.")
     if report.answers_differ and not work.settings.samples:
         lines.append("The inputs were generated; `samples` would judge it on real ones.")
-    refusal = ExportError("\n  ".join(["The gate refused the result:", *lines]))
     blame_notes = [{"path": path, "error": error} for path, error in blamed]
     gate = report.to_json() | {"failures": report.failures, "blame": blame_notes}
-    refusal.notes = {"gate": gate}  # type: ignore[attr-defined]
-    return refusal
+    return Refused("\n  ".join(["The gate refused the result:", *lines]), gate)
 
 
 def _warm_up(settings: Settings, result: Path, report: Report) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from export_pipeline.config import steps
 from export_pipeline.config.settings import Settings
 from export_pipeline.stages.work import Work
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.precision.detect import precision_of
 from export_pipeline.transforms.weights import combine
 from export_pipeline.transforms.weights.combine import Record, Target
@@ -36,7 +36,7 @@ def weights(work: Work, folder: Path) -> Work:
     records = [run.step(number) for number in range(len(work.settings.weights))]
     served, training = run.finish()
     work = replace(work, reference=served.path, training=training.path.parent if training else None)
-    return work.noting(*_warnings(work.settings, records), weights=records)
+    return work.with_notes(*_warnings(work.settings, records), weights=records)
 
 
 def digests_after_steps(work: Work, folder: Path) -> list[dict[str, str] | None]:
@@ -80,7 +80,8 @@ class _Run:
                     if self._training:
                         record = self._combine(step, self._training, later)
         except ExportError as error:
-            raise ExportError(f"Weights step {number + 1}, {entry.kind}: {error}") from error
+            kind = Refused if isinstance(error, Refused) else ExportError
+            raise kind(f"Weights step {number + 1}, {entry.kind}: {error}") from error
         settings = step.model_dump(mode="json", by_alias=True)
         return {"step": entry.kind, "settings": settings, **record}
 

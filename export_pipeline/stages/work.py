@@ -2,9 +2,35 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Required, Self, TypedDict, Unpack
 
 from export_pipeline.config.settings import Settings
+
+
+class SourceNotes(TypedDict, total=False):
+    kind: Required[str]
+    modules: list[str]
+    assets: list[str]
+    digest: str
+    """Of all that a builder made. `weights_digest` is of its weights alone."""
+    weights_digest: str
+
+
+class Notes(TypedDict, total=False):
+    """What the stages found, as the JSON that the manifest, the result and the report show."""
+
+    source: SourceNotes
+    source_bytes: int
+    files_read: list[Any]
+    tracked: dict[str, list[Any]]
+    weights: list[dict[str, Any]]
+    """A record of each step."""
+    preprocess: dict[str, Any]
+    plan: dict[str, Any]
+    stripped: list[dict[str, Any]]
+    gate: dict[str, Any]
+    figures: dict[str, Any]
+    """What only the report shows. It is bulky, and stays out of the manifest."""
 
 
 @dataclass(frozen=True)
@@ -34,11 +60,9 @@ class Work:
     signatures: dict[str, str] | None = None
     """The result's signatures, mapped to their names in `reference`; None keeps them all."""
 
-    notes: dict[str, Any] = field(default_factory=dict)
-    """JSON for the manifest and the report, by section."""
-
+    notes: Notes = field(default_factory=Notes)
     warnings: tuple[str, ...] = ()
 
-    def noting(self, *warnings: str, **sections: Any) -> Self:
+    def with_notes(self, *warnings: str, **sections: Unpack[Notes]) -> Self:
         """Returns a copy that also carries these warnings and these sections of notes."""
         return replace(self, notes=self.notes | sections, warnings=self.warnings + warnings)

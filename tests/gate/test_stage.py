@@ -80,7 +80,7 @@ def test_a_refusal_names_the_output_the_limit_and_the_tensor(classifier, tmp_pat
         verify(work, tmp_path)
     for words in ("Output 'probabilities'", "limit of 1e-06", "would pass", "to blame", "kernel"):
         assert words in str(refusal.value)
-    assert refusal.value.notes["gate"]["blame"][0]["path"] == "kernel"
+    assert refusal.value.gate["blame"][0]["path"] == "kernel"
 
 
 def test_an_activation_beyond_float16_is_not_blamed_on_the_weights(classifier, tmp_path):
@@ -90,7 +90,7 @@ def test_an_activation_beyond_float16_is_not_blamed_on_the_weights(classifier, t
     work = ported(classifier, tmp_path, precision="mixed_float16", samples=samples)
     with pytest.raises(ExportError, match=r"passed 65504.*mixed_bfloat16") as refusal:
         verify(work, tmp_path)
-    assert refusal.value.notes["gate"]["blame"] == []
+    assert refusal.value.gate["blame"] == []
 
 
 def test_a_port_that_is_wrong_on_purpose_is_refused(classifier, tmp_path):

@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.errors import Refused
 from export_pipeline.transforms.progress import Progress
 
 
@@ -17,9 +17,7 @@ def add_with_tensorflow(a, b):
 
 
 def refuse():
-    error = ExportError("no, because")
-    error.notes = {"gate": {"rows": 3}}
-    raise error
+    raise Refused("no, because", {"rows": 3})
 
 
 def talk():

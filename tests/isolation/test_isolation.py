@@ -20,10 +20,10 @@ def test_calls_from_many_threads_each_get_their_own_answer():
     assert list(sums) == list(range(10, 18))
 
 
-def test_an_export_error_arrives_with_its_notes():
+def test_a_refusal_arrives_with_its_figures():
     with pytest.raises(ExportError, match=r"^no, because$") as raised:
         run_in_child(f"{TASKS}:refuse")
-    assert raised.value.notes == {"gate": {"rows": 3}}
+    assert raised.value.gate == {"rows": 3}
 
 
 def test_any_other_error_is_named_without_a_traceback(capfd):

@@ -52,6 +52,7 @@ def test_a_refused_export_keeps_its_notes_for_the_report(tmp_path):
     write(tmp_path, {"model.py": ROUNDS_BADLY, "c.yaml": config})
     strict, lenient = run(tmp_path / "c.yaml", report=tmp_path / "new/report.html")
     assert (strict.status, lenient.status) == ("failed", "published")
+    assert (strict.to_json()["cause"], lenient.cause) == ("refused", None)
     assert 1e-6 < strict.notes["gate"]["max_error"] < 2**-7
     assert {"plan", "figures"} <= strict.notes.keys() & lenient.notes.keys()
     assert "figures" not in lenient.to_json()

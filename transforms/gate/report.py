@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.errors import Refused
 from export_pipeline.transforms.gate.compare import Verdict
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.runtime.call import Call
@@ -66,7 +66,7 @@ class Report:
         figures = self.verdicts["cpp"].figures
         if not any(figure.measured for figure in figures):
             why = first_error(source_outcomes) or "every output is empty, NaN or infinite"
-            raise ExportError(
+            raise Refused(
                 f"The source gives no answer that can be compared ({why}). Check its weights, "
                 "and set `samples` to a file of real rows."
             )
@@ -89,7 +89,7 @@ class Report:
             "class numbers from 0, one-hot rows, or class names that the model gives."
         )
         if limits.max_accuracy_drop is not None:
-            raise ExportError(problem)
+            raise Refused(problem)
         self.warnings.append(problem)
 
     def leave_unchecked(self, signature: str, why: str) -> None:
