@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 from export_pipeline import storage
 from export_pipeline.config.fields import FunctionName
-from export_pipeline.plan.inputs import digest
+from export_pipeline.transforms.hashing import digest
 
 _UNKNOWN = "unknown"
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import export_pipeline
-from export_pipeline.config.fields import FunctionName
+from export_pipeline.config.fields import FunctionName, Location, Section
 from export_pipeline.config.settings import Settings
-from export_pipeline.plan.inputs import Checksums, Inputs, digest, module_file
+from export_pipeline.plan.inputs import Checksums, Inputs, module_file
+from export_pipeline.transforms.hashing import digest
 
 TRACED = "traced model"
 """The part that stands for a builder without `depends_on`: the model that came out."""
@@ -21,6 +22,18 @@ _LIBRARIES = ("tensorflow", "keras", "tf-keras", "tensorflow-transform", "numpy"
 _NO_EFFECT = ("name", "version_number", "keep_versions", "timeout")
 _BUILDER_KEYS = ("source", "args", "depends_on")
 _OTHER_SOURCES = ("weights", "preprocess")
+
+# Holds that users have stored hash these keys in this order, set or not. Never add to them.
+_ALWAYS_COUNTED = {
+    "Preprocess": "fn data schema_ from_",
+    "WeightStep": "restore blend average remap_vocabulary finetune",
+    "Restore": "scope into rename ignore from_",
+    "Blend": "scope into rename ignore with_ rate",
+    "Average": "scope into rename ignore from_ last",
+    "RemapVocabulary": "variable old new axis initial offset",
+    "Finetune": "data label loss from_logits optimizer learning_rate l2 steps batch_size window "
+    "patience min_delta train signature output",
+}
 
 
 @functools.cache
@@ -108,9 +121,9 @@ def identify(
 ) -> Identity:
     """The identity of an export, as far as it can be known without running anything."""
     parts = {
-        key: digest(inputs.describe(key, checksums))
-        for key, field in Settings.model_fields.items()
-        if key not in _NO_EFFECT and getattr(settings, key) != field.default
+        key: digest(_described(settings, key, inputs, checksums))
+        for key in _counted_keys(settings)
+        if key not in _NO_EFFECT
     }
     builder = settings.source
     if not isinstance(builder, FunctionName):
@@ -121,6 +134,34 @@ def identify(
     if settings.depends_on is not None:
         return Identity(parts, FILES_READ, code)
     return Identity({key: parts[key] for key in parts if key not in _BUILDER_KEYS}, TRACED, code)
+
+
+def _described(settings: Settings, key: str, inputs: Inputs, checksums: Checksums) -> Any:
+    """The value of a setting, with the content of its files in place of their paths."""
+
+    def visit(value: Any) -> Any:
+        match value:
+            case Location():
+                return inputs.content(value, checksums, named=key != "source")
+            case FunctionName() if value.is_file:
+                return [value.function, inputs.content(value.module, checksums, named=False)]
+            case Section():
+                return {name: visit(getattr(value, name)) for name in _counted_keys(value)}
+            case dict():
+                return {name: visit(item) for name, item in value.items()}
+            case list() | tuple():
+                return [visit(item) for item in value]
+        return value
+
+    described = visit(getattr(settings, key))
+    return sorted(described.items()) if isinstance(described, dict) else described
+
+
+def _counted_keys(section: Section) -> list[str]:
+    """A key at its default is left out, so that adding one to a section lifts no hold."""
+    always = _ALWAYS_COUNTED.get(type(section).__name__, "").split()
+    fields = type(section).model_fields
+    return always + [k for k, value in section if k not in always and value != fields[k].default]
 
 
 def _libraries_mark() -> str:

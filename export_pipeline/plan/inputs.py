@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import glob
-import hashlib
 import os
-import pickle
 import sys
 from collections.abc import Callable, Container, Iterator, Sequence
 from importlib.machinery import PathFinder
@@ -14,34 +12,17 @@ from typing import Any
 
 from export_pipeline import storage
 from export_pipeline.config import paths
-from export_pipeline.config.fields import FunctionName, Location, Section
+from export_pipeline.config.fields import Location
 from export_pipeline.config.settings import Settings
 from export_pipeline.storage.local import DISK
 from export_pipeline.storage.parallel import in_parallel
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.hashing import digest
 from export_pipeline.transforms.progress import Progress
 from export_pipeline.transforms.sources.detect import checkpoints_in, detect
 
 Stamp = tuple[int, ...]
 """Changes whenever a local file is written to: unlike its mtime, its ctime cannot be set back."""
-
-
-def digest(value: Any) -> str:
-    """A hash of plain data, in which 1, 1.0, True and "1" all differ."""
-    return hashlib.sha256(repr(_canonical(value)).encode(errors="backslashreplace")).hexdigest()
-
-
-def _canonical(value: Any) -> Any:
-    match value:
-        case str():
-            return str(value)
-        case None | bool() | int() | float() | bytes():
-            return value
-        case dict():
-            return {"map": [[_canonical(key), _canonical(item)] for key, item in value.items()]}
-        case list() | tuple():
-            return [_canonical(item) for item in value]
-    return pickle.dumps(value)  # A repr can leave things out, as a large array's does.
 
 
 def stamp(file: Path) -> Stamp:
@@ -79,27 +60,7 @@ class Inputs:
         }
         return {location: digest(found) for location, found in (local | self._objects).items()}
 
-    def describe(self, key: str, checksums: "Checksums") -> Any:
-        """The value of a setting, with the content of its files in place of their paths."""
-
-        def visit(value: Any) -> Any:
-            match value:
-                case Location():
-                    return self._content(value, checksums, named=key != "source")
-                case FunctionName() if value.is_file:
-                    return [value.function, self._content(value.module, checksums, named=False)]
-                case Section():
-                    return {name: visit(item) for name, item in value}
-                case dict():
-                    return {name: visit(item) for name, item in value.items()}
-                case list() | tuple():
-                    return [visit(item) for item in value]
-            return value
-
-        described = visit(getattr(self._settings, key))
-        return sorted(described.items()) if isinstance(described, dict) else described
-
-    def _content(self, location: str, checksums: "Checksums", *, named: bool) -> Any:
+    def content(self, location: str, checksums: "Checksums", *, named: bool) -> Any:
         """A model may be renamed freely. Other files' names can matter, as a suffix does."""
         if location in self._objects:
             found = self._objects[location]

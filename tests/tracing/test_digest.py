@@ -67,6 +67,11 @@ def test_another_process_with_other_generated_names_gets_the_same_digest(origina
     assert done.stdout.decode().strip() == original.whole, done.stderr.decode()
 
 
+def test_the_digests_that_stored_holds_are_matched_by(original):
+    assert original.whole == "10d18221fe133d178604847694ae6d444e80c259fe425ba2470c3ada17bdee1d"
+    assert original.weights == "880048928b913043e3374a36ee771eb3b3177fc3b5c783005693fe077609a2e7"
+
+
 def test_every_change_gives_another_digest(original):
     changed = {name: digest_of(build(**{name: value})) for name, value in CHANGES.items()}
 
