@@ -6,20 +6,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.precisions import precision_named
 
 Limit = float | Mapping[str, float] | None
 """One figure for all outputs, or a map whose keys are `output` or `signature/output`."""
 
-EXACT = 1e-5
-_ERROR_OF = {
-    "float32": EXACT,
-    "float16": 0.01,
-    "auto": 0.01,
-    "bfloat16": 0.05,
-    "mixed_float16": 0.05,
-    "mixed_bfloat16": 0.05,
-    "int8": 0.1,
-}
+EXACT = precision_named(None).max_error
+_HALF_FUSING = 0.05
 
 
 @dataclass(frozen=True)
@@ -36,12 +29,12 @@ class Limits:
     def of(cls, settings: Any, source_precision: str | None, precision: str | None) -> Self:
         """The limits for a port; `settings` has the three user limits as attributes."""
         asked = (settings.max_error, settings.min_agreement, settings.max_accuracy_drop)
-        source = source_precision or "float32"
-        if precision is None or precision == source != "auto":
+        source, result = precision_named(source_precision), precision_named(precision)
+        if precision is None or (result == source and not result.is_searched):
             return cls(*asked)
-        error = _ERROR_OF[precision]
-        if precision == "float32" or source.startswith("mixed"):
-            error = max(error, _ERROR_OF.get(source, EXACT))
+        error = result.max_error
+        if not result.is_narrow or source.is_mixed:
+            error = max(error, source.max_error)
         return cls(*asked, default_error=error, default_agreement=0.99)
 
     def for_tracing(self, source_precision: str | None) -> Self:
@@ -49,8 +42,8 @@ class Limits:
 
         They are the user's own only where those are looser, and never the port's defaults.
         """
-        is_half = source_precision not in (None, "float32")
-        error, agreement = (_ERROR_OF["bfloat16"], 0.99) if is_half else (10 * EXACT, 1.0)
+        is_half = precision_named(source_precision).is_narrow
+        error, agreement = (_HALF_FUSING, 0.99) if is_half else (10 * EXACT, 1.0)
         return type(self)(
             max_error=_each(self.max_error, lambda limit: max(limit, error)),
             min_agreement=_each(self.min_agreement, lambda limit: min(limit, agreement)),

@@ -43,9 +43,7 @@ def problems(model: SavedModel) -> list[str]:
         what, reach = f"Signature {name!r}", model.reach(name)
         found += op_problems(program, reach, what, source_line)
         found += _file_problems(program, reach, what, fed=set())
-    init = program.reach(
-        [model.init_op] if model.init_op else model.collection("table_initializer")
-    )
+    init = program.reach(model.init_nodes)
     # A loader gives the assets' real paths to the init op, and never to a request.
     fed = {Ref.parse(asset.tensor_info.name).node for asset in model.assets}
     found += op_problems(program, init, "Loading the model", source_line)

@@ -17,7 +17,11 @@ from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.graph.flow import Place
 from export_pipeline.transforms.graph.program import Program, Reach
 from export_pipeline.transforms.passes.effects import Effects, Kind
-from export_pipeline.transforms.savedmodel.model import SavedModel, signature_tensors
+from export_pipeline.transforms.savedmodel.model import (
+    TABLE_INITIALIZERS,
+    SavedModel,
+    signature_tensors,
+)
 
 Dropped = dict[str, Any]
 """`kind` (assert, print or write), `op`, `node`, `function`, and a `detail` for people."""
@@ -29,8 +33,8 @@ def strip_control_dependencies(model: SavedModel) -> list[Dropped]:
     """Strips the model's signatures, and returns what it dropped."""
     program = model.program
     tensors = [ref for s in model.signatures.values() for ref in signature_tensors(s)]
-    roots = [model.init_op or "", Ref.parse(model.meta_graph.saver_def.restore_op_name).node]
-    loading = program.reach([*roots, *model.collection("table_initializer")])
+    roots = [*model.init_nodes, model.restore_op, *model.collection(TABLE_INITIALIZERS)]
+    loading = program.reach(roots)
     return strip(program, model.reach(), [Place(program.top, ref) for ref in tensors], loading)
 
 

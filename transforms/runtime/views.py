@@ -19,7 +19,7 @@ from export_pipeline.transforms.graph.body import Ref
 from export_pipeline.transforms.passes.devices import place
 from export_pipeline.transforms.passes.files import READS
 from export_pipeline.transforms.runtime.effects import CLOCK, is_random
-from export_pipeline.transforms.savedmodel.model import INIT_COLLECTIONS, SERVE, SavedModel
+from export_pipeline.transforms.savedmodel.model import SERVE, SavedModel
 
 OUT_OF_REACH = "/outside-the-export/"
 
@@ -35,7 +35,7 @@ def write_view(model: SavedModel, view: Path) -> None:
 
 def make_loadable(model: SavedModel, signatures: Collection[str]) -> bool:
     """Mends in a source what a port mends too: tags, placements, table set-up, foreign ops."""
-    edits = (_tag, _clear_devices, _fill_tables)
+    edits = (_tag, _clear_devices, SavedModel.ensure_init_op)
     changed = [edit(model) for edit in edits]
     return _drop_foreign_ops(model, signatures) or any(changed)
 
@@ -109,15 +109,6 @@ def _clear_devices(model: SavedModel) -> bool:
     if all(node.device in harmless for _, node in model.program.nodes()):
         return False
     place(model.program, None)
-    return True
-
-
-def _fill_tables(model: SavedModel) -> bool:
-    initializers = model.collection("table_initializer")
-    if model.init_op or not initializers:
-        return False
-    init = model.program.top.add("NoOp", "fill_tables", after=initializers)
-    model.meta_graph.collection_def[INIT_COLLECTIONS[0]].node_list.value.append(init.node)
     return True
 
 

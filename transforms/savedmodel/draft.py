@@ -12,11 +12,7 @@ from export_pipeline.transforms.checkpoint.reader import Tensor
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.graph.flow import Flows
-from export_pipeline.transforms.savedmodel.model import (
-    INIT_COLLECTIONS,
-    SavedModel,
-    signature_tensors,
-)
+from export_pipeline.transforms.savedmodel.model import SavedModel, signature_tensors
 from export_pipeline.transforms.savedmodel.objects import Objects
 from export_pipeline.transforms.savedmodel.state import (
     StoredState,
@@ -50,7 +46,7 @@ class Draft:
 
     def __init__(self, model: SavedModel) -> None:
         self.model, self.program, self.top = model, model.program, model.program.top
-        self._ensure_init_op()
+        model.ensure_init_op()
         state = read_state(model)
         self.custom = state.custom
         self.weights = self._list_weights(state)
@@ -110,15 +106,6 @@ class Draft:
             key: DraftWeight(checkpoint.tensors[key], variables, checkpoint.encodings.get(key))
             for key, variables in sorted(state.variables.items())
         }
-
-    def _ensure_init_op(self) -> None:
-        """Python's loader fills a TF1 graph's tables unasked. A server needs to be told."""
-        initializers = self.model.collection("table_initializer")
-        if initializers and not self.model.init_op:
-            init = self.top.add("NoOp", "init_tables", after=initializers)
-            self.model.meta_graph.collection_def[INIT_COLLECTIONS[0]].node_list.value[:] = [
-                init.node
-            ]
 
     def _detach_custom_restores(self) -> set[str]:
         """Gives each custom restore `RestoreV2`s of its own. Returns all nodes that they need."""

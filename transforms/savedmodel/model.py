@@ -22,6 +22,7 @@ from export_pipeline.transforms.graph.program import Program, Reach
 SERVE = "serve"
 INIT_SIGNATURE = "__saved_model_init_op"
 INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
+TABLE_INITIALIZERS = "table_initializer"
 ASSET_COLLECTION = "saved_model_assets"
 CHECKPOINT = Path("variables", "variables")
 MAX_PROTO_BYTES = 2**31 - 1
@@ -71,6 +72,16 @@ class SavedModel:
         return next(names, None)
 
     @property
+    def init_nodes(self) -> list[str]:
+        """The init op or, in a TF1 graph that has none, its tables' initializers."""
+        return [self.init_op] if self.init_op else self.collection(TABLE_INITIALIZERS)
+
+    @property
+    def restore_op(self) -> str:
+        """The node that a loader runs to restore the checkpoint. Empty if there is none."""
+        return Ref.parse(self.meta_graph.saver_def.restore_op_name).node
+
+    @property
     def assets(self) -> list[AssetFileDef]:
         if self.meta_graph.asset_file_def or ASSET_COLLECTION not in self.meta_graph.collection_def:
             return list(self.meta_graph.asset_file_def)
@@ -81,7 +92,7 @@ class SavedModel:
     def checkpoint(self) -> Checkpoint | None:
         """None for a model that has nothing to restore."""
         prefix = self.folder / CHECKPOINT
-        needed = self.is_tf2 or self.meta_graph.saver_def.restore_op_name
+        needed = self.is_tf2 or self.restore_op
         return Checkpoint(prefix) if needed or Path(f"{prefix}.index").exists() else None
 
     def collection(self, key: str) -> list[str]:
@@ -98,8 +109,18 @@ class SavedModel:
     def serving_reach(self) -> Reach:
         """All that a server runs, restoring aside: the signatures and the init op."""
         roots = [*self.reach().top, *(Ref.parse(a.tensor_info.name).node for a in self.assets)]
-        init = [self.init_op] if self.init_op else self.collection("table_initializer")
-        return self.program.reach([*roots, *init])
+        return self.program.reach([*roots, *self.init_nodes])
+
+    def ensure_init_op(self) -> bool:
+        """Adds an init op if tables lack one, and returns whether it did.
+
+        Python's loader fills a TF1 graph's tables unasked. A server needs to be told.
+        """
+        if self.init_op or not self.init_nodes:
+            return False
+        init = self.program.top.add("NoOp", "init_tables", after=self.init_nodes)
+        self.meta_graph.collection_def[INIT_COLLECTIONS[0]].node_list.value[:] = [init.node]
+        return True
 
     def _check_graph(self) -> None:
         named = [ref.node for s in self.signatures.values() for ref in signature_tensors(s)]

@@ -45,13 +45,12 @@ class StoredState:
 
 def read_state(model: SavedModel) -> StoredState:
     """Finds the model's state. On the way, its restore function is inlined into the top graph."""
-    restore_op = model.meta_graph.saver_def.restore_op_name
-    if not restore_op or not model.checkpoint:
+    if not model.restore_op or not model.checkpoint:
         return StoredState()
     top, reach = model.program.top, model.serving_reach()
     serving, aliased = reach.top, _aliased(model, reach)
     writers = collections.defaultdict(list)
-    for name in sorted(_flatten_restore(model, Ref.parse(restore_op).node) - serving):
+    for name in sorted(_flatten_restore(model) - serving):
         node = top.nodes[name]
         targets = tuple(t for t in _targets(top, node) if t in serving or t in aliased)
         if targets and (reads := _reads(model, node)):
@@ -127,11 +126,11 @@ def _fits(model: SavedModel, key: str, variables: list[Variable]) -> bool:
     return True
 
 
-def _flatten_restore(model: SavedModel, restore_op: str) -> set[str]:
+def _flatten_restore(model: SavedModel) -> set[str]:
     """Inlines calls until every `RestoreV2` lies in the top graph. Returns the restore's nodes."""
     program, top = model.program, model.program.top
     while True:
-        names = top.ancestors([restore_op]) & top.nodes.keys()
+        names = top.ancestors([model.restore_op]) & top.nodes.keys()
         calls = [
             call
             for name in sorted(names)

@@ -1,0 +1,59 @@
+"""The precisions that a model can be ported to. Importing this does not import TensorFlow."""
+
+from dataclasses import dataclass
+
+from export_pipeline.transforms.errors import ExportError
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    storage: str | None
+    """The type that weights are stored in, or None where a search chooses one for each."""
+    max_error: float
+    """The gate's default limit."""
+    spellings: tuple[str, ...] = ()
+    compute: str = "float32"
+    """The type that matmuls and convolutions run in."""
+    needs_samples: bool = False
+    """Whether generated inputs cannot show the harm that it does."""
+    formats: tuple[str, ...] = ("savedmodel",)
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.storage != "float32"
+
+    @property
+    def is_mixed(self) -> bool:
+        return self.compute != "float32"
+
+    @property
+    def is_searched(self) -> bool:
+        return self.storage is None
+
+
+_TRAINABLE = ("savedmodel", "keras")
+_TABLE = (
+    Precision(
+        "float32", "float32", 1e-5, ("fp32", "f32", "single"), formats=(*_TRAINABLE, "checkpoint")
+    ),
+    Precision("float16", "float16", 0.01, ("fp16", "f16", "half")),
+    Precision("bfloat16", "bfloat16", 0.05, ("bf16",)),
+    Precision("int8", "int8", 0.1, ("i8",), needs_samples=True),
+    Precision("mixed_float16", "float16", 0.05, ("mixed_fp16",), "float16", formats=_TRAINABLE),
+    Precision("mixed_bfloat16", "bfloat16", 0.05, ("mixed_bf16",), "bfloat16", formats=_TRAINABLE),
+    Precision("auto", None, 0.01, needs_samples=True),
+)
+PRECISIONS = {precision.name: precision for precision in _TABLE}
+"""Where a model holds several types, it counts as the last of them that is listed here."""
+
+
+def precision_named(name: str | None) -> Precision:
+    """None, which leaves a model as it is, asks for as little as float32 does."""
+    if name and name not in PRECISIONS:
+        raise ExportError(f"{name!r} is not a precision. Choose from {', '.join(PRECISIONS)}.")
+    return PRECISIONS[name or "float32"]
+
+
+def precisions_for(output_format: str) -> list[str]:
+    return [name for name, precision in PRECISIONS.items() if output_format in precision.formats]
