@@ -5,11 +5,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from export_pipeline.pipeline import arguments
-from export_pipeline.pipeline.run import run_config, run_export
-from export_pipeline.pipeline.watcher import Watcher
+from export_pipeline.pipeline.run import report_file, run_config, run_export, write_report
 from export_pipeline.plan.job import RunOptions
-from export_pipeline.plan.result import Result
+from export_pipeline.plan.result import Result, Watcher
 from export_pipeline.storage.locations import AnyLocation
 from export_pipeline.transforms.errors import ExportError, Refused, UsageError
 
@@ -29,11 +27,9 @@ def export(
     the function itself, if it lies at the top level of a file: a child process imports it.
     """
     keys = settings | {"source": _name_of(source) if callable(source) else source}
-    checked, model_dir = arguments.one_export(keys, model_dir)
-    page = arguments.report_file(report)
-    run_options = RunOptions(force, dry_run, bool(page))
-    result = run_export(checked, model_dir, run_options, Watcher())
-    arguments.write_report([result], page)
+    run_options = RunOptions(force, dry_run, report_file(report))
+    [result] = run_export(keys, model_dir, run_options, Watcher())
+    write_report([result], run_options.report)
     if result.error and result.cause == "refused":
         raise Refused(result.error, result.notes.get("gate"))
     if result.error:
@@ -54,11 +50,10 @@ def run(
 
     A failed export is a result with the status `failed`. A bad config raises `ExportError`.
     """
-    loaded = arguments.config_file(config, [only] if isinstance(only, str) else only)
-    page = arguments.report_file(report)
-    run_options = RunOptions(force, dry_run, bool(page))
-    results = run_config(loaded, run_options, beam_options, Watcher())
-    arguments.write_report(results, page)
+    names = [only] if isinstance(only, str) else only
+    run_options = RunOptions(force, dry_run, report_file(report))
+    results = run_config(config, names, beam_options, run_options, Watcher())
+    write_report(results, run_options.report)
     return results
 
 

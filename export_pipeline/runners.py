@@ -40,8 +40,7 @@ class Runner:
         for name in ("dask_client_address", "dask_scheduler_file", "dask_partition_size"):
             parser.add_argument(f"--{name}")
         self._given = parser.parse_known_args(beam_options)[0]
-        self._options = [option for option in beam_options if option != SHARED_DISK]
-        self._declared_shared = SHARED_DISK in beam_options
+        self.options = beam_options
         self.name: str = self._given.runner.rpartition(".")[2]
         self._family = self.name.lower().removesuffix("runner")
 
@@ -59,7 +58,7 @@ class Runner:
     @property
     def shared_disk(self) -> bool:
         """Whether a local path means the same to every worker."""
-        if self._declared_shared or self.kind == "local":
+        if SHARED_DISK in self.options or self.kind == "local":
             return True
         if self.kind == "dask":  # Without a scheduler, Dask starts workers on this machine.
             return not (self._given.dask_client_address or self._given.dask_scheduler_file)
@@ -81,8 +80,9 @@ class Runner:
         import apache_beam as beam
         from apache_beam.options.pipeline_options import PipelineOptions
 
+        beams = [option for option in self.options if option != SHARED_DISK]
         try:
-            options = PipelineOptions([*self._options, *self._additions(threads or self.threads)])
+            options = PipelineOptions([*beams, *self._additions(threads or self.threads)])
             if self.kind == "local":  # Other runners have options that only their service knows.
                 _refuse_unknown(options)
             return beam.Pipeline(options=options)

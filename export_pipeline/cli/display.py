@@ -1,18 +1,14 @@
 """How `run` and `export` show themselves: live while they work, and their results at the end."""
 
 import argparse
-import contextlib
 import threading
-import traceback
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from export_pipeline.cli import terminal
 from export_pipeline.cli.summary import print_summary
 from export_pipeline.isolation import debugging
-from export_pipeline.pipeline.watcher import Watcher
-from export_pipeline.plan.result import Result
+from export_pipeline.plan.result import Result, Watcher
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
@@ -26,19 +22,35 @@ def add_shared_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--report", metavar="FILE.html", help="write a page about the results")
 
 
-@contextlib.contextmanager
-def live(total: int) -> Iterator[Watcher]:
-    """On a terminal, a bar for the run and one for each busy export; elsewhere, lines."""
-    if not terminal.stderr().is_terminal:
-        yield _Lines(total)
-        return
-    with terminal.bars() as bars:
-        yield _Bars(bars, total)
+def show(run: Callable[..., list[Result]], options: argparse.Namespace) -> int:
+    """Calls `run(run_options, watcher)`, shows the results, and returns the exit code."""
+    from export_pipeline.pipeline.run import report_file, write_report
+    from export_pipeline.plan.job import RunOptions
+
+    report = report_file(options.report)
+    run_options = RunOptions(options.force, options.dry_run, report)
+    if terminal.stderr().is_terminal:
+        with terminal.bars() as bars:
+            results = run(run_options, _Bars(bars))
+    else:
+        results = run(run_options, _Lines())
+    _print_results(results, as_json=options.json)
+    try:
+        write_report(results, report)
+    except Exception as error:  # Told here, since stdout has had its one document.
+        debugging.show_traceback(error)
+        terminal.print_error(debugging.explain(error))
+        return 1
+    if report:
+        terminal.stderr().print(terminal.text(f"report: {report}", "dim"), soft_wrap=True)
+    return int(any(result.status == "failed" for result in results))
 
 
 class _Lines(Watcher):
-    def __init__(self, total: int) -> None:
-        self._total, self._done = total, 0
+    """A line for each export that ends."""
+
+    def planning(self, count: int) -> None:
+        self._total, self._done = count, 0
         self._lock = threading.Lock()
 
     def finished(self, result: Result) -> None:
@@ -50,11 +62,15 @@ class _Lines(Watcher):
 
 
 class _Bars(Watcher):
-    def __init__(self, bars: "Progress", total: int) -> None:
+    """A bar for the run, and one for each busy export."""
+
+    def __init__(self, bars: "Progress") -> None:
         self._bars = bars
-        self._run = bars.add_task("exports", total=total, visible=total > 1)
         self._busy: dict[str, tuple[str, TaskID]] = {}
         self._lock = threading.Lock()
+
+    def planning(self, count: int) -> None:
+        self._run = self._bars.add_task("exports", total=count, visible=count > 1)
 
     def doing(self, name: str, label: str, done: int = 0, total: int | None = None) -> None:
         with self._lock:
@@ -78,9 +94,8 @@ class _Bars(Watcher):
             self._bars.remove_task(self._busy.pop(name)[1])
 
 
-def conclude(results: Sequence[Result], options: argparse.Namespace, report: Path | None) -> int:
-    """Shows the results, writes the report, and returns the exit code."""
-    if options.json:
+def _print_results(results: Sequence[Result], *, as_json: bool) -> None:
+    if as_json:
         terminal.print_json({"exports": [result.to_json() for result in results]})
     else:
         print_summary(results)
@@ -90,20 +105,3 @@ def conclude(results: Sequence[Result], options: argparse.Namespace, report: Pat
     for result in results:
         if result.error:
             terminal.print_error(f"{result.name}: {result.error}")
-    reported = report is None or _write_report(results, report)
-    return int(not reported or any(result.status == "failed" for result in results))
-
-
-def _write_report(results: Sequence[Result], file: Path) -> bool:
-    """Tells of a failure itself, since stdout has had its one document."""
-    from export_pipeline.pipeline.arguments import write_report
-
-    try:
-        write_report(results, file)
-    except Exception as error:
-        if debugging.enabled():
-            traceback.print_exc()
-        terminal.print_error(debugging.explain(error))
-        return False
-    terminal.stderr().print(terminal.text(f"report: {file}", "dim"), soft_wrap=True)
-    return True

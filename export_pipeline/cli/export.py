@@ -1,6 +1,7 @@
 """`export SOURCE MODEL_DIR`: one export, without a config and without Beam."""
 
 import argparse
+from functools import partial
 
 from export_pipeline.cli import display
 from export_pipeline.config.flags import add_setting_flags, settings_in
@@ -20,17 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    # Imported late, so that neither --help nor a mistake in a flag waits for them.
-    from export_pipeline.pipeline import arguments
+    from export_pipeline.pipeline.run import run_export  # Late, so that --help does not wait.
 
     keys = settings_in(options) | {"source": options.source}
-    settings, model_dir = arguments.one_export(keys, options.model_dir)
-    report = arguments.report_file(options.report)
-
-    from export_pipeline.pipeline.run import run_export
-    from export_pipeline.plan.job import RunOptions
-
-    with display.live(1) as watcher:
-        run_options = RunOptions(options.force, options.dry_run, bool(report))
-        results = [run_export(settings, model_dir, run_options, watcher)]
-    return display.conclude(results, options, report)
+    return display.show(partial(run_export, keys, options.model_dir), options)

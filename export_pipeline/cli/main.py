@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 import threading
-import traceback
 from collections.abc import Sequence
 from types import FrameType
 from typing import NoReturn
@@ -39,8 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         _leave(128 + signal.SIGPIPE)
     except Exception as error:
-        if debugging.enabled():
-            traceback.print_exc()
+        debugging.show_traceback(error)
         message = debugging.explain(error)
         terminal.print_error(message)
         if options.json:

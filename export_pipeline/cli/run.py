@@ -1,6 +1,7 @@
 """`run CONFIG`: every export in a config, as a Beam pipeline."""
 
 import argparse
+from functools import partial
 
 from export_pipeline.cli import display
 from export_pipeline.runners import SHARED_DISK
@@ -27,17 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    # Imported late, so that neither --help nor a mistake in the config waits for them.
-    from export_pipeline.pipeline import arguments
+    from export_pipeline.pipeline.run import run_config  # Late, so that --help does not wait.
 
-    config = arguments.config_file(options.config, options.only)
-    report = arguments.report_file(options.report)
-
-    from export_pipeline.pipeline.run import run_config
-    from export_pipeline.plan.job import RunOptions
-
-    run_options = RunOptions(options.force, options.dry_run, bool(report))
     beam_options = options.beam_options + [SHARED_DISK] * options.shared_disk
-    with display.live(len(config.exports)) as watcher:
-        results = run_config(config, run_options, beam_options, watcher)
-    return display.conclude(results, options, report)
+    return display.show(partial(run_config, options.config, options.only, beam_options), options)

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from export_pipeline.isolation import debugging
+from export_pipeline.isolation.child import Advanced, Request, Returned
 from export_pipeline.isolation.keras_choice import environment_for_child
 from export_pipeline.isolation.launch import ForkServer, prepare_children
-from export_pipeline.isolation.messages import Advanced, Raised, Request, Returned
 from export_pipeline.isolation.printing import OutputStream
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.progress import Progress
@@ -71,7 +71,7 @@ class _Child:
         self._streams = {stdout: OutputStream(echo=True), stderr: self._errors}
         self._open: list[Connection | int] = [self._channel, stdout, stderr]
         self._running = False
-        self._outcome: Returned | Raised | None = None
+        self._outcome: Returned | ExportError | None = None
         self._progress: dict[tuple[str, int], tuple[Progress, int]] = {}
         with their_lifeline, their_channel, contextlib.suppress(OSError):
             ends = [their_lifeline.fileno(), their_channel.fileno(), their_stdout, their_stderr]
@@ -93,7 +93,7 @@ class _Child:
         match self._outcome:
             case Returned(value):
                 return value
-            case Raised(error):
+            case ExportError() as error:
                 raise error
         if not in_time:
             raise ChildTimedOut(f"Timed out after {timeout:g} s.")

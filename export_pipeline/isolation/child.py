@@ -12,19 +12,42 @@ import sys
 import tempfile
 import threading
 import time
-import traceback
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from export_pipeline.isolation import debugging
 from export_pipeline.isolation.keras_choice import reopen_keras_choice
-from export_pipeline.isolation.messages import Advanced, Raised, Request, Returned
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.progress import listening
 
 _PR_SET_PDEATHSIG = 1
 _SECONDS_BETWEEN_REPORTS = 0.1
+
+
+@dataclass(frozen=True)
+class Request:
+    """A call, and the surroundings that it would have had in the caller's process."""
+
+    function: str
+    pickled_arguments: bytes
+    """Unpickled only once `import_path` is in place."""
+    environment: dict[str, str]
+    directory: str
+    import_path: list[str]
+
+
+@dataclass(frozen=True)
+class Advanced:
+    label: str
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Returned:
+    value: Any
 
 
 def main(channel: int, stdout: int, stderr: int) -> NoReturn:
@@ -76,14 +99,13 @@ def _outcome(request: Request) -> bytes:
         function = pkgutil.resolve_name(request.function)
         return pickle.dumps(Returned(function(*pickle.loads(request.pickled_arguments))))
     except BaseException as error:
-        if debugging.enabled():
-            traceback.print_exc()
+        debugging.show_traceback(error)
         if isinstance(error, ExportError):
             with contextlib.suppress(Exception):  # Not every subclass survives the journey.
-                pickled = pickle.dumps(Raised(error))
+                pickled = pickle.dumps(error)
                 pickle.loads(pickled)
                 return pickled
-        return pickle.dumps(Raised(ExportError(debugging.explain(error))))
+        return pickle.dumps(ExportError(debugging.explain(error)))
 
 
 class _Caller:

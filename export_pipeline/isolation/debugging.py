@@ -1,6 +1,7 @@
 """`--debug`, kept in the environment so that children inherit it, and errors without it."""
 
 import os
+import traceback
 
 from export_pipeline.transforms.errors import ExportError
 
@@ -13,6 +14,11 @@ def enable() -> None:
 
 def enabled() -> bool:
     return os.environ.get(_VARIABLE) == "1"
+
+
+def show_traceback(error: BaseException) -> None:
+    if enabled():
+        traceback.print_exception(error)
 
 
 def explain(error: BaseException) -> str:

@@ -16,7 +16,7 @@ from export_pipeline import storage
 from export_pipeline.config.loading import settings_from
 from export_pipeline.config.settings import Settings
 from export_pipeline.pipeline import steps
-from export_pipeline.pipeline.session import Session
+from export_pipeline.pipeline.coordinator import Coordinator
 from export_pipeline.plan.job import Job, RunOptions
 from export_pipeline.plan.planner import JobPlanner, analysed, new_job
 from export_pipeline.plan.result import Result
@@ -41,12 +41,12 @@ class ExportModels(beam.PTransform):
         super().__init__()
         self._output = storage.absolute(output)
         self._base = str(Path(base).absolute())
-        self._choices = RunOptions(force=force, import_path=(self._base,))
+        self._run_options = RunOptions(force=force, import_path=(self._base,))
 
     def expand(self, exports: beam.PCollection) -> beam.PCollection:
         jobs = (
             exports
-            | "Plan" >> beam.Map(_plan, self._output, self._base, self._choices)
+            | "Plan" >> beam.Map(_plan, self._output, self._base, self._run_options)
             # This fixes each job's id before any retry, and spreads the jobs over the workers.
             | "Spread" >> beam.Reshuffle()
         )
@@ -59,7 +59,7 @@ def add_jobs(pipeline: beam.Pipeline, jobs: Sequence[Job]) -> None:
 
 
 def add_queue(pipeline: beam.Pipeline, staging: str, threads: int) -> None:
-    """Makes `pipeline` run the jobs of a session in this process.
+    """Makes `pipeline` run the jobs of this process's `Coordinator`.
 
     The local runner deals out its elements up front, so one slow export would hold back those
     behind it. Here it deals one element to each thread, which then takes jobs as it becomes free.
@@ -75,7 +75,7 @@ def _through_stages(jobs: beam.PCollection) -> beam.PCollection:
 
 
 def _take(staging: str) -> Iterator[Any]:
-    return Session.at(staging).take()
+    return Coordinator.at(staging).take()
 
 
 def _plan(export: Any, output: str, base: str, run_options: RunOptions) -> Any:

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import threading
-import traceback
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,14 +10,13 @@ from typing import Any
 
 from export_pipeline import storage
 from export_pipeline.isolation import debugging
-from export_pipeline.pipeline import result_files, steps
-from export_pipeline.pipeline.session import Session
+from export_pipeline.pipeline import steps
+from export_pipeline.pipeline.coordinator import Coordinator
 from export_pipeline.pipeline.staging import staging_area
-from export_pipeline.pipeline.watcher import Watcher
 from export_pipeline.plan.job import Job
-from export_pipeline.plan.result import Result
+from export_pipeline.plan.result import Result, Watcher
 from export_pipeline.runners import Runner
-from export_pipeline.transforms.errors import ExportError, UsageError
+from export_pipeline.transforms.errors import ExportError, UsageError, brief
 
 _SECONDS_BETWEEN_POLLS = 1.0
 
@@ -28,70 +26,69 @@ def launch(
 ) -> dict[str, Result]:
     """Returns each job's result by its id. Without a runner, Beam is not used."""
     results: dict[str, Result] = {}
-    problem: ExportError = ExportError("The runner ended without a result for it. See its logs.")
+    problem = ExportError("The runner ended without a result for it. See its logs.")
     try:
         if runner and runner.template:
             return _write_template(jobs, home, runner)
         with staging_area(home) as staging:
             elsewhere = bool(runner and not runner.in_process)
-            jobs = [replace(job, staging=staging, posts_result=elsewhere) for job in jobs]
-            session = Session(watcher, jobs)
-            results = session.results
-            with session.opened(staging):
+            jobs = [replace(job, staging=staging, runs_elsewhere=elsewhere) for job in jobs]
+            coordinator = Coordinator(staging, watcher, jobs)
+            results = coordinator.results
+            with coordinator.opened():
                 if runner is None:
-                    _run_here(session)
+                    _run_here(coordinator)
                 elif runner.in_process:
-                    _run_on_threads(len(jobs), staging, runner)
+                    _run_on_threads(coordinator, runner)
                 else:
-                    _run_on_workers(jobs, session, runner)
+                    _run_on_workers(coordinator, runner)
     except UsageError:
         raise
     except ExportError as error:
         problem = error
-    return {job.id: results.get(job.id) or _result(job.failing(problem)) for job in jobs}
+    return {job.id: results.get(job.id) or job.failing(problem).outcome for job in jobs}
 
 
-def _run_here(session: Session) -> None:
-    for job in session.take():
+def _run_here(coordinator: Coordinator) -> None:
+    for job in coordinator.take():
         for step in steps.STEPS:
             job = step(job)
         steps.finish(job)
 
 
-def _run_on_threads(count: int, staging: str, runner: Runner) -> None:
+def _run_on_threads(coordinator: Coordinator, runner: Runner) -> None:
     steps.start_children()
     from export_pipeline.pipeline.beam_transforms import add_queue
 
-    threads = min(count, runner.threads)
+    threads = min(len(coordinator.jobs), runner.threads)
     pipeline = runner.pipeline(threads)
-    add_queue(pipeline, staging, threads)
+    add_queue(pipeline, coordinator.staging, threads)
     _Running(pipeline, runner).wait()
 
 
-def _run_on_workers(jobs: Sequence[Job], session: Session, runner: Runner) -> None:
-    pipeline, jobs = _pipeline_of(jobs, runner)
-    running = _Running(pipeline, runner)
+def _run_on_workers(coordinator: Coordinator, runner: Runner) -> None:
+    running = _Running(_pipeline_of(coordinator.jobs, runner)[0], runner)
     try:
         while not running.wait(_SECONDS_BETWEEN_POLLS):
             with contextlib.suppress(storage.StorageError):  # The last look decides.
-                _collect(jobs, session)
+                coordinator.collect()
     except KeyboardInterrupt:
         running.cancel()
         raise
     except ExportError:
-        _collect(jobs, session)
+        coordinator.collect()
         raise
-    _collect(jobs, session)
+    coordinator.collect()
 
 
 def _write_template(jobs: Sequence[Job], home: str, runner: Runner) -> dict[str, Result]:
     """The job will run when we are gone, so what it needs in staging is there to stay."""
     staging = storage.join(home, f".template-{uuid.uuid4().hex}")
-    jobs = [replace(job, staging=staging, posts_result=True) for job in jobs]
+    jobs = [replace(job, staging=staging, runs_elsewhere=True) for job in jobs]
     pipeline, jobs = _pipeline_of(jobs, runner)
     _Running(pipeline, runner).wait()
     reason = f"written to the template {runner.template}"
-    return {job.id: job.result or _result(job.ending("planned", reason=reason)) for job in jobs}
+    return {job.id: job.result or job.ending("planned", reason=reason).outcome for job in jobs}
 
 
 def _pipeline_of(jobs: Sequence[Job], runner: Runner) -> tuple[Any, Sequence[Job]]:
@@ -103,28 +100,6 @@ def _pipeline_of(jobs: Sequence[Job], runner: Runner) -> tuple[Any, Sequence[Job
         jobs = list(map(Uploader(jobs[0].staging).ship, jobs))
     add_jobs(pipeline, jobs)
     return pipeline, jobs
-
-
-def _collect(jobs: Sequence[Job], session: Session) -> None:
-    ended = result_files.posted_ids(jobs[0].staging)
-    for job in jobs:
-        known = session.results.get(job.id)
-        # A failure is read again, since a second attempt may have succeeded.
-        wanted = job.id in ended and (not known or known.status == "failed")
-        if wanted and (result := result_files.posted(job)):
-            session.finish(job.id, result)
-
-
-def _result(job: Job) -> Result:
-    assert job.result
-    return job.result
-
-
-def _cause(error: BaseException) -> str:
-    """gRPC has the cause in `details`. A worker's error is a traceback, which ends with it."""
-    details = getattr(error, "details", None)
-    text = str(details() if callable(details) else error)
-    return text.strip().rpartition("\n")[2].rstrip(".") or type(error).__name__
 
 
 class _Running:
@@ -141,11 +116,10 @@ class _Running:
         if not concurrent.futures.wait([self._ended], seconds).done:
             return False
         if error := self._ended.exception():
-            if debugging.enabled():
-                traceback.print_exception(error)
+            debugging.show_traceback(error)
             raise ExportError(
-                f"{self._runner.name} failed: {_cause(error)}. Check that it can be reached and "
-                "that its workers have export-pipeline installed; --debug shows more."
+                f"{self._runner.name} failed: {brief(error).rstrip('.')}. Check that it can be "
+                "reached and that its workers have export-pipeline installed; --debug shows more."
             ) from error
         return True
 

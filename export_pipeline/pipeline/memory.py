@@ -39,6 +39,11 @@ class Budget:
         self._waiting: collections.deque[Reservation] = collections.deque()
         self._changed = threading.Condition()
 
+    @property
+    def waiting(self) -> int:
+        """How many threads wait for their turn."""
+        return len(self._waiting)
+
     @contextlib.contextmanager
     def reserve(self, amount: float) -> Iterator[Reservation]:
         """Waits until `amount` is free. Work that exceeds the whole budget runs alone."""
@@ -64,22 +69,15 @@ class Budget:
         return not self._held or sum(held.amount for held in self._held) + amount <= self.total
 
 
-def need(stage: str, job: Job, work: Work) -> float:
+def need(job: Job, work: Work, *, loads_model: bool) -> float:
     """The most memory that a stage is likely to take, from the size of its model."""
-    settings = work.settings
-    streams = {
-        "port": settings.precision != "auto" and settings.format == "savedmodel",
-        "weights": not any(step.finetune for step in settings.weights),
-        "verify": settings.verify == "none",
-        "measure": True,
-    }
-    if streams.get(stage):
+    if not loads_model:
         return _CHILD_BYTES
     size = job.expected_bytes
     if work.traced:
         size = _size(work.traced) or size
-    elif isinstance(settings.source, Location) and not size:  # It was in a bucket.
-        size = _size(Path(settings.source))
+    elif isinstance(work.settings.source, Location) and not size:  # It was in a bucket.
+        size = _size(Path(work.settings.source))
     return _CHILD_BYTES + _COPIES_OF_MODEL * size
 
 

@@ -1,21 +1,22 @@
-"""A whole run: analyse, plan, launch what is left, and tell Serving."""
+"""A whole run, for the commands and for Python: analyse, plan, launch, and tell Serving."""
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from export_pipeline import storage
-from export_pipeline.config.loading import Config
-from export_pipeline.config.settings import Settings
+from export_pipeline.config import paths
+from export_pipeline.config.loading import load_config, settings_from
 from export_pipeline.pipeline import memory, staging, steps
 from export_pipeline.pipeline.launch import launch
-from export_pipeline.pipeline.watcher import Watcher
 from export_pipeline.plan.job import Job, RunOptions
 from export_pipeline.plan.planner import JobPlanner, analysed, new_job
-from export_pipeline.plan.result import Result
+from export_pipeline.plan.result import Result, Watcher
 from export_pipeline.runners import SHARED_DISK, Runner
+from export_pipeline.storage.locations import AnyLocation
 from export_pipeline.storage.parallel import in_parallel
 from export_pipeline.transforms.errors import ExportError, UsageError
 from export_pipeline.transforms.progress import listening
@@ -23,9 +24,14 @@ from export_pipeline.versions import write_models_config
 
 
 def run_config(
-    config: Config, run_options: RunOptions, beam_options: Sequence[str], watcher: Watcher
+    file: AnyLocation,
+    only: Sequence[str],
+    beam_options: Sequence[str],
+    run_options: RunOptions,
+    watcher: Watcher,
 ) -> list[Result]:
     """Runs every export of a config as one Beam pipeline. The results are in the config's order."""
+    config = load_config(os.fspath(file), only=only, remote_glob=storage.glob)
     runner = Runner(beam_options)
     if not runner.shared_disk and not storage.is_remote(config.output):
         raise UsageError(
@@ -39,17 +45,30 @@ def run_config(
         for settings in config.exports
     ]
     home = staging.home_for(config.output, workers_elsewhere=runner.kind != "local")
-    jobs = _planned(jobs, config.output, beam_options, runner.in_process, watcher)
-    results = _completed(jobs, home, runner, watcher)
-    if run_options.dry_run or runner.template:
-        return results
-    return _with_models_config(config.output, results)
+    results = _run(jobs, config.output, home, runner, watcher)
+    standing = next((result for result in results if result.version is not None), None)
+    if standing and not (run_options.dry_run or runner.template):
+        try:
+            write_models_config(config.output, [result.name for result in results])
+        except ExportError as error:
+            results[results.index(standing)] = standing.with_warning(str(error))
+    return results
 
 
 def run_export(
-    settings: Settings, model_dir: str, run_options: RunOptions, watcher: Watcher
-) -> Result:
-    """Runs one export through the same stages, without Beam."""
+    keys: Mapping[str, Any], model_dir: AnyLocation, run_options: RunOptions, watcher: Watcher
+) -> list[Result]:
+    """Runs one export, given by its keys, through the same stages and without Beam."""
+    if not os.fspath(model_dir).strip():
+        raise UsageError("MODEL_DIR is empty. Name the folder to publish to.")
+    if problem := paths.output_problem(os.fspath(model_dir)):
+        raise UsageError(f"MODEL_DIR: {problem}.")
+    model_dir = storage.absolute(paths.absolute(os.fspath(model_dir), Path.cwd()))
+    given = {key: value if key == "args" else _as_text(value) for key, value in keys.items()}
+    settings = settings_from({"name": "model"} | given, Path.cwd())
+    if "name" not in keys:
+        # Here the name is only a label, so it need not follow the rules for a config's folders.
+        settings = settings.model_copy(update={"name": model_dir.rpartition("/")[2]})
     # A server that finds its base path empty unloads the model, so only publishing creates it.
     home = staging.home_for(model_dir, workers_elsewhere=False)
     beside = home if home != model_dir else str(Path(model_dir).parent)
@@ -57,14 +76,33 @@ def run_export(
         home = beside
     elif not run_options.dry_run and home != beside:
         staging.sweep(beside)
-    jobs = _planned([new_job(settings, model_dir, run_options)], model_dir, (), True, watcher)
-    return _completed(jobs, home, None, watcher)[0]
+    return _run([new_job(settings, model_dir, run_options)], model_dir, home, None, watcher)
 
 
-def _planned(
-    jobs: list[Job], output: str, beam_options: Sequence[str], local: bool, watcher: Watcher
-) -> list[Job]:
-    if local and any(map(_is_sure_to_run, jobs)):
+def report_file(path: AnyLocation | None) -> Path | None:
+    """Refuses, before any work is done, a place where the report could not be written."""
+    if path is None:
+        return None
+    file = Path(storage.absolute(path))
+    folder = next(folder for folder in file.parents if folder.exists())
+    writable = folder.is_dir() and os.access(folder, os.W_OK)
+    if storage.is_remote(path) or file.is_dir() or not writable:
+        raise UsageError(f"The report cannot be written to {path}. Name a local FILE.html.")
+    return file
+
+
+def write_report(results: Sequence[Result], file: Path | None) -> None:
+    if file:
+        from export_pipeline.report.page import write_run_report
+
+        write_run_report([result.to_json(figures=True) for result in results], file)
+
+
+def _run(
+    jobs: list[Job], output: str, home: str, runner: Runner | None, watcher: Watcher
+) -> list[Result]:
+    watcher.planning(len(jobs))
+    if (not runner or runner.in_process) and any(map(_is_sure_to_run, jobs)):
         steps.start_children()  # TensorFlow loads while the sources are being hashed.
     planner = JobPlanner()
 
@@ -77,7 +115,14 @@ def _planned(
             watcher.waiting(job.settings.name)
         return job
 
-    return in_parallel(plan, analysed(jobs, output, beam_options))
+    jobs = in_parallel(plan, analysed(jobs, output, runner.options if runner else ()))
+    if not jobs[0].run_options.dry_run:
+        staging.sweep(home)
+    results: dict[str, Result] = {}
+    if left := [job for job in jobs if not job.result]:
+        memory.budget()  # A bad setting is refused once, and not by each export.
+        results = launch(left, home, runner, watcher)
+    return [job.result or results[job.id] for job in jobs]
 
 
 def _is_sure_to_run(job: Job) -> bool:
@@ -85,24 +130,12 @@ def _is_sure_to_run(job: Job) -> bool:
     return not job.run_options.dry_run and (job.run_options.force or is_new)
 
 
-def _completed(jobs: list[Job], home: str, runner: Runner | None, watcher: Watcher) -> list[Result]:
-    left = [job for job in jobs if not job.result]
-    if not jobs[0].run_options.dry_run:
-        staging.sweep(home)
-    results: dict[str, Result] = {}
-    if left:
-        memory.budget()  # A bad setting is refused once, and not by each export.
-        results = launch(left, home, runner, watcher)
-    return [job.result or results[job.id] for job in jobs]
-
-
-def _with_models_config(output: str, results: list[Result]) -> list[Result]:
-    standing = [result for result in results if result.version is not None]
-    try:
-        if standing:
-            write_models_config(output, [result.name for result in results])
-    except ExportError as error:
-        first = standing[0]
-        noted = replace(first, warnings=(*first.warnings, str(error)))
-        return [noted if result is first else result for result in results]
-    return results
+def _as_text(value: Any) -> Any:
+    match value:
+        case os.PathLike():
+            return os.fspath(value)
+        case dict():
+            return {key: _as_text(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_as_text(item) for item in value]
+    return value

@@ -3,11 +3,9 @@
 None of them raises: a failure travels on inside the job, so that it costs only its own export.
 """
 
-import contextlib
 import re
 import signal
 import time
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -19,8 +17,8 @@ from export_pipeline.isolation import (
     prepare_children,
     run_in_child,
 )
-from export_pipeline.pipeline import memory, publishing, result_files
-from export_pipeline.pipeline.session import Session
+from export_pipeline.pipeline import memory, publishing
+from export_pipeline.pipeline.coordinator import Coordinator
 from export_pipeline.pipeline.staging import discard
 from export_pipeline.pipeline.worker_files import WorkerFiles, job_folder, worker_files
 from export_pipeline.plan import files_read
@@ -30,6 +28,7 @@ from export_pipeline.plan.retention import pruned
 from export_pipeline.plan.unchanged import judge
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError, Refused
+from export_pipeline.transforms.precisions import precision_named
 from export_pipeline.versions import VersionStore
 
 _PRELOADED = [f"export_pipeline.stages.{name}" for name in ("trace", "port", "verify")]
@@ -41,27 +40,90 @@ class Step:
     """One labelled stage of the pipeline."""
 
     name: str
-    run: Callable[[Job, WorkerFiles, str], Job]
+    function: str | None
+    """The `module:function` that a child process runs."""
+    then: Callable[[Job, WorkerFiles], Job] = lambda job, worker: job
+    """What this process does afterwards."""
     wanted: Callable[[Job], object] = lambda job: True
+    loads_model: Callable[[Work], object] = lambda work: True
+    """Or else it streams the weights, and needs little memory."""
+    calls_builder: Callable[[Work], object] = lambda work: False
+    is_extra: bool = False
+    """It runs for a failed export too, and trouble in it changes no outcome."""
 
     def applies_to(self, job: Job) -> bool:
-        # The report shows a refused export's figures too.
-        refused = self.name == "measure" and job.result and job.result.status == "failed"
-        return bool((refused or not job.result) and self.wanted(job))
+        is_open = not job.result or (self.is_extra and job.result.status == "failed")
+        return is_open and bool(self.wanted(job))
 
     def __call__(self, job: Job) -> Job:
         if not self.applies_to(job):
             return job
         try:
+            coordinator = Coordinator.at(job.staging)
             # A runner may repeat a job that has ended, and whose files are gone.
-            if job.posts_result and not job.result and (result := result_files.posted(job)):
+            if not job.result and (result := coordinator.stored_result(job)):
                 return replace(job, result=result, work=Work(job.settings))
-            with Session.at(job.staging).working(job, self.name), worker_files(job) as worker:
-                return worker.with_user_paths(self.run(job, worker, self.name))
+            with coordinator.working(job, self.name), worker_files(job) as worker:
+                done = self._in_child(job, worker) if self.function else job
+                if self.applies_to(done):
+                    done = self.then(done, worker)
+                return worker.with_user_paths(done)
         except Exception as error:
-            if debugging.enabled() and not isinstance(error, ExportError):
-                traceback.print_exc()
-            return job if job.result else job.failing(error)
+            debugging.show_traceback(error)
+            return self._failing(job, error)
+
+    def _failing(self, job: Job, error: Exception) -> Job:
+        return job if self.is_extra else job.failing(error)
+
+    def _in_child(self, job: Job, worker: WorkerFiles) -> Job:
+        """Runs `function`, once there is memory for it."""
+        work = worker.work(with_code=bool(self.calls_builder(job.work)))
+        prepare_children(*_PRELOADED).wait_until_ready()
+        need = memory.need(job, work, loads_model=bool(self.loads_model(work)))
+        while True:
+            with memory.budget().reserve(need) as reservation:
+                Coordinator.at(job.staging).raise_if_stopped()
+                started = time.monotonic() - job.seconds
+                try:
+                    done = self._call(job, worker, work)
+                except ExportError as error:
+                    # The kernel may have killed it for memory that its neighbours took.
+                    killed = isinstance(error, ChildDied) and error.code == -signal.SIGKILL
+                    if killed and reservation.had_company:
+                        need = memory.EVERYTHING
+                        continue
+                    return self._failing(replace(job, seconds=time.monotonic() - started), error)
+            seconds = time.monotonic() - started
+            return replace(worker.upload_outputs(done), seconds=seconds)
+
+    def _call(self, job: Job, worker: WorkerFiles, work: Work) -> Work:
+        assert self.function
+        limit, source = job.settings.timeout, job.settings.source
+        try:
+            return run_in_child(
+                self.function,
+                work,
+                worker.new_folder(self.name),
+                timeout=None if limit is None else limit - job.seconds,
+                import_path=worker.import_path() if self.calls_builder(work) else (),
+            )
+        except ChildTimedOut:
+            raise ExportError(
+                f"Timed out in the {self.name} stage: its `timeout` is {limit:g} s. "
+                "Raise that, if the export is slow and not stuck."
+            ) from None
+        except ChildDied as error:
+            is_tracing = isinstance(source, FunctionName) and not work.traced
+            what = f"Tracing {source}" if is_tracing else f"The {self.name} stage"
+            raise ChildDied(f"{what} crashed. {error}", error.code) from None
+        except ExportError as error:
+            lacks_file = _MISSING_FILE.search(str(error)) and not isinstance(error, Refused)
+            if lacks_file and job.uploaded and job.uploaded.code:
+                raise ExportError(
+                    f"{error}\nWorkers get only the builder's modules, and the files that "
+                    "`depends_on` lists."
+                ) from None
+            raise
 
 
 def start_children() -> None:
@@ -71,68 +133,13 @@ def start_children() -> None:
 
 def finish(job: Job) -> Job:
     """Hands in a job's result, and clears its files away."""
-    assert job.result
-    if job.posts_result:
-        result_files.post(job)
+    Coordinator.at(job.staging).hand_in(job)
     discard(job_folder(job))
-    Session.at(job.staging).finish(job.id, job.result)
     return job
 
 
-def _in_child(job: Job, worker: WorkerFiles, stage: str) -> Job:
-    """Runs `stages/STAGE.py`, once there is memory for it."""
-    work = worker.work(with_code=stage == "trace")
-    prepare_children(*_PRELOADED).wait_until_ready()
-    budget, seconds = memory.budget(), job.seconds
-    need = memory.need(stage, job, work)
-    while True:
-        with budget.reserve(need) as reservation:
-            Session.at(job.staging).check()
-            started = time.monotonic()
-            try:
-                done = _call(job, worker, stage, work)
-            except ExportError as error:
-                # The kernel may have killed it for memory that its neighbours took.
-                killed = isinstance(error, ChildDied) and error.code == -signal.SIGKILL
-                if killed and reservation.had_company:
-                    need = memory.EVERYTHING
-                    continue
-                return replace(job, seconds=seconds + time.monotonic() - started).failing(error)
-        seconds += time.monotonic() - started
-        return replace(worker.upload_outputs(done), seconds=seconds)
-
-
-def _call(job: Job, worker: WorkerFiles, stage: str, work: Work) -> Work:
-    limit = job.settings.timeout
-    try:
-        return run_in_child(
-            f"export_pipeline.stages.{stage}:{stage}",
-            work,
-            worker.new_folder(stage),
-            timeout=None if limit is None else limit - job.seconds,
-            import_path=worker.import_path() if stage == "trace" else (),
-        )
-    except ChildTimedOut:
-        raise ExportError(
-            f"Timed out in the {stage} stage: its `timeout` is {limit:g} s. "
-            "Raise that, if the export is slow and not stuck."
-        ) from None
-    except ChildDied as error:
-        builder = job.settings.source if isinstance(job.settings.source, FunctionName) else None
-        what = f"Tracing {builder}" if builder and stage == "trace" else f"The {stage} stage"
-        raise ChildDied(f"{what} crashed. {error}", error.code) from None
-    except ExportError as error:
-        lacks_file = _MISSING_FILE.search(str(error)) and not isinstance(error, Refused)
-        if lacks_file and job.uploaded and job.uploaded.code:
-            hint = "Workers get only the builder's modules, and the files that `depends_on` lists."
-            raise ExportError(f"{error}\n{hint}") from None
-        raise
-
-
-def _trace(job: Job, worker: WorkerFiles, stage: str) -> Job:
-    job = _in_child(job, worker, stage)
-    if job.result:
-        return job
+def _judge_traced(job: Job, worker: WorkerFiles) -> Job:
+    """Ends a job that tracing has shown to be unchanged, held or published already."""
     if isinstance(job.settings.source, FunctionName):
         job = _identified(job, job.settings.source, worker)
     store = VersionStore(job.model_dir)
@@ -154,29 +161,58 @@ def _identified(job: Job, builder: FunctionName, worker: WorkerFiles) -> Job:
     return replace(job, identity=identity, work=job.work.with_notes(files_read=files))
 
 
-def _measure(job: Job, worker: WorkerFiles, stage: str) -> Job:
-    """The figures are an extra: trouble in getting them changes no outcome."""
-    measured = job
-    with contextlib.suppress(ExportError):
-        measured = _in_child(replace(job, result=None), worker, stage)
-    if "figures" not in measured.work.notes:
-        return job
-    if job.result:
-        notes = job.result.notes | {"figures": measured.work.notes["figures"]}
-        return replace(job, result=replace(job.result, notes=notes))
-    return measured
+def _add_figures(job: Job, _worker: WorkerFiles) -> Job:
+    """A refused export has its result already, and the report shows its figures too."""
+    if job.result and (figures := job.work.notes.get("figures")):
+        return replace(
+            job, result=replace(job.result, notes=job.result.notes | {"figures": figures})
+        )
+    return job
 
 
-def _publish(job: Job, worker: WorkerFiles, _stage: str) -> Job:
-    return publishing.publish(job, worker.result())
+def _is_to_train_on(work: Work) -> bool:
+    """Such a format is written from the live model, and loaded back into it."""
+    return work.settings.format != "savedmodel"
 
 
 STEPS = (
-    Step("trace", _trace, lambda job: job.settings.source),
-    Step("weights", _in_child, lambda job: job.settings.weights),
-    Step("bundle", _in_child, lambda job: job.settings.preprocess),
-    Step("port", _in_child),
-    Step("verify", _in_child),
-    Step("measure", _measure, lambda job: job.run_options.measure and job.work.result),
-    Step("publish", _publish),
+    Step(
+        "trace",
+        "export_pipeline.stages.trace:trace",
+        then=_judge_traced,
+        wanted=lambda job: job.settings.source,
+        calls_builder=lambda work: True,
+    ),
+    Step(
+        "weights",
+        "export_pipeline.stages.weights:weights",
+        wanted=lambda job: job.settings.weights,
+        loads_model=lambda work: any(step.finetune for step in work.settings.weights),
+    ),
+    Step(
+        "bundle", "export_pipeline.stages.bundle:bundle", wanted=lambda job: job.settings.preprocess
+    ),
+    Step(
+        "port",
+        "export_pipeline.stages.port:port",
+        loads_model=lambda work: (
+            precision_named(work.precision).is_searched or _is_to_train_on(work)
+        ),
+        calls_builder=_is_to_train_on,
+    ),
+    Step(
+        "verify",
+        "export_pipeline.stages.verify:verify",
+        loads_model=lambda work: work.settings.verify != "none",
+        calls_builder=_is_to_train_on,
+    ),
+    Step(
+        "measure",
+        "export_pipeline.stages.measure:measure",
+        then=_add_figures,
+        wanted=lambda job: job.run_options.report and job.work.result,
+        loads_model=lambda work: False,
+        is_extra=True,
+    ),
+    Step("publish", None, then=lambda job, worker: publishing.publish(job, worker.result())),
 )

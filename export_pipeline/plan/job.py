@@ -1,6 +1,7 @@
 """The element of the pipeline: a small record of one export, holding paths and never a model."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
 from export_pipeline.config.settings import Settings
@@ -18,8 +19,8 @@ class RunOptions:
 
     force: bool = False
     dry_run: bool = False
-    measure: bool = False
-    """Whether to gather the figures that the report plots."""
+    report: Path | None = None
+    """The page about the results. With one, the figures that it plots are gathered."""
     import_path: tuple[str, ...] = ()
     """Further folders in which to look for `package.module:function`."""
 
@@ -53,8 +54,8 @@ class Job:
 
     staging: str = ""
     """The folder or bucket prefix, reachable by every worker, in which this job has a folder."""
-    posts_result: bool = False
-    """Whether the launcher, being another process, looks for the result in staging."""
+    runs_elsewhere: bool = False
+    """Whether its stages may run in other processes than the launcher."""
     uploaded: UploadedFiles | None = None
     fetched: dict[str, str] = field(default_factory=dict)
     """The local stand-in for each location in a bucket."""
@@ -67,6 +68,12 @@ class Job:
     @property
     def settings(self) -> Settings:
         return self.work.settings
+
+    @property
+    def outcome(self) -> Result:
+        """The result of a job that has ended."""
+        assert self.result
+        return self.result
 
     def ending(self, status: Status, version: Version | None = None, **given: Any) -> Self:
         """Returns a copy that has its result, with the notes that were gathered so far."""

@@ -1,6 +1,6 @@
-"""What became of an export."""
+"""What became of an export, and how a display hears of it."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
 Status = Literal["published", "unchanged", "held", "planned", "failed"]
@@ -27,6 +27,9 @@ class Result:
     notes: dict[str, Any] = field(default_factory=dict, repr=False)
     """What the stages found, by section: `plan`, `gate`, `tracked` and so on."""
 
+    def with_warning(self, text: str) -> Self:
+        return replace(self, warnings=(*self.warnings, text))
+
     def to_json(self, *, figures: bool = False) -> dict[str, Any]:
         """The fields, then the sections of the notes. `figures` are bulky, and for the report."""
         own = {name: getattr(self, name) for name in _OWN_KEYS} | {"warnings": list(self.warnings)}
@@ -42,3 +45,19 @@ class Result:
 
 
 _OWN_KEYS = [each.name for each in fields(Result) if each.name != "notes"]
+
+
+class Watcher:
+    """Hears of a run's progress, from any thread. This one ignores it."""
+
+    def planning(self, count: int) -> None:
+        """A run of this many exports has begun."""
+
+    def doing(self, name: str, label: str, done: int = 0, total: int | None = None) -> None:
+        """An export has begun some work, or has got further with it."""
+
+    def waiting(self, name: str) -> None:
+        """An export is planned, and waits for its turn."""
+
+    def finished(self, result: Result) -> None:
+        """An export has its result."""

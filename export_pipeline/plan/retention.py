@@ -15,6 +15,5 @@ def pruned(job: Job, store: VersionStore) -> Job:
     try:
         store.prune(job.settings.keep_versions, spare=result.version)
     except ExportError as error:
-        warning = f"old versions were not pruned: {error}"
-        return replace(job, result=replace(result, warnings=(*result.warnings, warning)))
+        return replace(job, result=result.with_warning(f"old versions were not pruned: {error}"))
     return job

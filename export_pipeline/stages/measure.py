@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from export_pipeline.stages.port import port_of
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.checkpoint.statistics import Chunks, histogram, stream_statistics
-from export_pipeline.transforms.precision.port import Port
 from export_pipeline.transforms.precision.survey import for_each, relative_error
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.weights.inventory import inventory
@@ -20,17 +20,11 @@ _MOST_BINS = 48
 
 def measure(work: Work, folder: Path) -> Work:
     """Notes `figures`: each tensor's name and error, and histograms of the largest tensors."""
-    settings, planned = work.settings, work.notes.get("plan", {}).get("tensors")
+    planned = work.notes.get("plan", {}).get("tensors")
     if not (planned and work.reference and work.result):
         return work
     # The port's own draft also has the values of the constants that it turned into weights.
-    recipe = Port(
-        work.reference,
-        settings.precision,
-        signatures=work.signatures,
-        strip_control_dependencies=settings.strip_control_dependencies,
-    )
-    draft = recipe.prepare()[0].draft
+    draft = port_of(work).prepare()[0].draft
     source, result = draft.model.checkpoint, SavedModel(work.result).checkpoint
     assert result
     names = {tensor["key"]: tensor["path"] for tensor in planned}

@@ -14,6 +14,7 @@ from export_pipeline.transforms.precision.plan import Plan
 from export_pipeline.transforms.precision.planner import PrecisionPlanner
 from export_pipeline.transforms.precision.port import Port
 from export_pipeline.transforms.precision.ranking import Ranking
+from export_pipeline.transforms.precisions import precision_named
 from export_pipeline.transforms.samples.calls import make_calls
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.writing import copy_folder
@@ -26,20 +27,12 @@ def port(work: Work, folder: Path) -> Work:
     settings = work.settings
     if settings.format != "savedmodel":
         return formats.write_result(work, folder)
-    assert work.reference
-    recipe = Port(
-        work.reference,
-        settings.precision,
-        settings.keep_float32,
-        work.signatures,
-        settings.device,
-        settings.strip_control_dependencies,
-    )
+    recipe = port_of(work)
     planner, stripped = recipe.prepare()
-    if settings.precision == "auto":
+    if precision_named(work.precision).is_searched:
         plan, search = _search(work, recipe, planner, folder / "trial")
     else:
-        plan, search = planner.plan(settings.precision), None
+        plan, search = planner.plan(work.precision, _as_the_source_stores(work)), None
     result = folder / "model"
     apply_plan(planner.draft, plan, result)
     _forget_stale_extras(work, result)
@@ -49,8 +42,36 @@ def port(work: Work, folder: Path) -> Work:
         *plan.warnings,
         plan=plan.to_json() | ({"search": search} if search else {}),
         stripped=stripped,
-        source_bytes=work.notes.get("source_bytes") or _size(work.reference),
+        source_bytes=work.notes.get("source_bytes") or _size(recipe.source),
     )
+
+
+def port_of(work: Work) -> Port:
+    assert work.reference
+    settings, kept = work.settings, work.source_precision
+    return Port(
+        work.reference,
+        work.precision,
+        [*settings.keep_float32, *(kept.keep_float32 if kept else ())],
+        work.signatures,
+        settings.device,
+        settings.strip_control_dependencies,
+    )
+
+
+def needs_samples(work: Work) -> Refused:
+    whose = ", which the source has," if work.source_precision else ""
+    precision = work.precision or work.notes["plan"]["precision"]
+    return Refused(
+        f"Precision {precision}{whose} needs samples: generated inputs cannot show what it costs "
+        "on real ones. Set `samples` to a file of real rows."
+    )
+
+
+def _as_the_source_stores(work: Work) -> dict[str, tuple[str, str]] | None:
+    if not (kept := work.source_precision):
+        return None
+    return {key: (storage, "as the source has it") for key, storage in kept.storage.items()}
 
 
 def _search(
@@ -60,10 +81,7 @@ def _search(
     if not planner.candidates:
         return planner.plan("auto", {}), None
     if not settings.samples and any(s.inputs for s in planner.draft.model.signatures.values()):
-        raise Refused(
-            "`precision: auto` needs samples: it chooses by how the model answers them. "
-            "Set `samples` to a file of real rows."
-        )
+        raise needs_samples(work)
     calls = make_calls(SavedModel(recipe.source), settings.samples, settings.label, work.signatures)
     limits = Limits.of(settings, planner.source_precision, "auto")
     ranking = Ranking(planner, second_moments(planner.draft.model.checkpoint))

@@ -5,6 +5,7 @@ from typing import Any
 
 from export_pipeline.config.settings import Settings
 from export_pipeline.stages import formats
+from export_pipeline.stages.port import needs_samples
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import Refused
 from export_pipeline.transforms.gate.check import Live, Trial, check
@@ -12,6 +13,7 @@ from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.report import Report
 from export_pipeline.transforms.precision.blame import blame
 from export_pipeline.transforms.precision.detect import precision_of
+from export_pipeline.transforms.precisions import precision_named
 from export_pipeline.transforms.runtime import warmup
 from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.runtime.loaders import LoaderError
@@ -26,12 +28,16 @@ _MOST_TENSORS_BLAMED = 5
 def verify(work: Work, folder: Path) -> Work:
     """Sets notes["gate"], or raises `Refused` with the figures."""
     assert work.result
-    if work.settings.format != "savedmodel":
-        return _verify_other_format(work, folder)
-    is_off = work.settings.verify == "none"
-    report = Report("none") if is_off else _gate(work, work.result)
-    warmed = _warm_up(work.settings, work.result, report)
-    return work.with_notes(*report.warnings, gate=report.to_json() | {"warmup": warmed})
+    settings = work.settings
+    is_served = settings.format == "savedmodel"
+    if settings.verify == "none":
+        report = Report("none")
+    elif model := work.result if is_served else formats.reload_result(work, folder):
+        report = _gate(work, model)
+    else:
+        report = Report(settings.verify, loaders=["checkpoint"])
+    warmed = {"warmup": _warm_up(settings, work.result, report)} if is_served else {}
+    return work.with_notes(*report.warnings, gate=report.to_json() | warmed)
 
 
 def verify_existing(work: Work, folder: Path) -> Work:
@@ -55,22 +61,15 @@ def verify_existing(work: Work, folder: Path) -> Work:
     return work.with_notes(*report.warnings, gate=report.to_json())
 
 
-def _verify_other_format(work: Work, folder: Path) -> Work:
-    mode = work.settings.verify
-    if mode == "none":
-        report = Report(mode)
-    elif stand_in := formats.reload_result(work, folder):
-        report = _gate(work, stand_in)
-    else:
-        report = Report(mode, loaders=["checkpoint"])
-    return work.with_notes(*report.warnings, gate=report.to_json())
-
-
 def _gate(work: Work, result: Path) -> Report:
     assert work.reference
     settings, plan = work.settings, work.notes.get("plan", {})
     source_precision, precision = plan.get("source_precision"), plan.get("precision")
-    if settings.verify == "outputs" and precision in ("int8", "auto") and not settings.samples:
+    if (
+        settings.verify == "outputs"
+        and precision_named(precision).needs_samples
+        and not settings.samples
+    ):
         _ask_for_samples(work, result)
     # A source that is partly narrow already still changes if other parts of it are narrowed.
     changes = precision == source_precision != "float32" and (
@@ -116,10 +115,7 @@ def _ask_for_samples(work: Work, result: Path) -> None:
     # A model such as a counter shows its state without inputs, and has nothing to round.
     is_untouched = "tensors" in plan and not _narrows(plan) and not all(takes_inputs)
     if any(takes_inputs) and not is_untouched:
-        raise Refused(
-            f"Precision {plan['precision']} needs samples: generated inputs cannot show what it "
-            "costs on real ones. Set `samples` to a file of real rows."
-        )
+        raise needs_samples(work)
 
 
 def _refusal(work: Work, result: Path, report: Report) -> Refused:
@@ -128,7 +124,7 @@ def _refusal(work: Work, result: Path, report: Report) -> Refused:
     if hidden := len(report.failures) - len(lines):
         lines.append(f"And {hidden} more.")
     plan = work.notes.get("plan", {})
-    overflows = plan.get("precision") == "mixed_float16" and any(
+    overflows = precision_named(plan.get("precision")).compute == "float16" and any(
         verdict.new_non_finite for verdict in report.verdicts.values()
     )
     blamed = blame(work.reference, result) if report.answers_differ and not overflows else []

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from export_pipeline.config import steps
 from export_pipeline.config.settings import Settings
-from export_pipeline.stages.work import Work
+from export_pipeline.stages.work import SourcePrecision, Work, manifest_in
+from export_pipeline.transforms.checkpoint.reader import Checkpoint
 from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.precision.detect import precision_of
+from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.weights import combine
 from export_pipeline.transforms.weights.combine import Record, Target
 from export_pipeline.transforms.weights.matching import Rules, find
@@ -29,14 +31,26 @@ def weights(work: Work, folder: Path) -> Work:
     )
     if served.model and served.checkpoint.encodings:
         if work.settings.precision is None and work.settings.format == "savedmodel":
-            kept = {"precision": precision_of(served.model)}
-            work = replace(work, settings=work.settings.model_copy(update=kept))
+            work = replace(
+                work, source_precision=_source_precision(served.model, served.checkpoint)
+            )
         served = in_float32(served, folder / "float32")
     run = _Run(work, served, folder)
     records = [run.step(number) for number in range(len(work.settings.weights))]
     served, training = run.finish()
     work = replace(work, reference=served.path, training=training.path.parent if training else None)
     return work.with_notes(*_warnings(work.settings, records), weights=records)
+
+
+def _source_precision(model: SavedModel, checkpoint: Checkpoint) -> SourcePrecision:
+    """Only its manifest tells that a version was ported with `auto`, or kept some ops wide."""
+    manifest = manifest_in(model.folder)
+    is_searched = manifest and manifest.precision == "auto"
+    return SourcePrecision(
+        "auto" if is_searched else precision_of(model),
+        {key: tensor.stored_dtype.name for key, tensor in checkpoint.tensors.items()},
+        tuple(manifest.settings.get("keep_float32") or ()) if manifest else (),
+    )
 
 
 def digests_after_steps(work: Work, folder: Path) -> list[dict[str, str] | None]:

@@ -1,10 +1,13 @@
 """What one stage hands to the next."""
 
+import contextlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Required, Self, TypedDict, Unpack
 
 from export_pipeline.config.settings import Settings
+from export_pipeline.transforms.errors import ExportError
+from export_pipeline.versions.manifest import MANIFEST, Manifest
 
 
 class SourceNotes(TypedDict, total=False):
@@ -34,6 +37,16 @@ class Notes(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
+class SourcePrecision:
+    """How a narrow source was stored, before weight steps widened it to work on its values."""
+
+    name: str
+    storage: dict[str, str]
+    """The stored type of each tensor, by key."""
+    keep_float32: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Work:
     """One export on its way. A stage sees only paths on its own machine."""
 
@@ -60,9 +73,24 @@ class Work:
     signatures: dict[str, str] | None = None
     """The result's signatures, mapped to their names in `reference`; None keeps them all."""
 
+    source_precision: SourcePrecision | None = None
+    """What the port has to return to, as no `precision` is set."""
+
     notes: Notes = field(default_factory=Notes)
     warnings: tuple[str, ...] = ()
+
+    @property
+    def precision(self) -> str | None:
+        """What to port to. None leaves `reference` as it is."""
+        return self.source_precision.name if self.source_precision else self.settings.precision
 
     def with_notes(self, *warnings: str, **sections: Unpack[Notes]) -> Self:
         """Returns a copy that also carries these warnings and these sections of notes."""
         return replace(self, notes=self.notes | sections, warnings=self.warnings + warnings)
+
+
+def manifest_in(model: Path) -> Manifest | None:
+    """The manifest of a model that is one of our versions."""
+    with contextlib.suppress(OSError, ExportError):
+        return Manifest.from_bytes((model / MANIFEST).read_bytes(), str(model))
+    return None

@@ -43,6 +43,29 @@ def test_nothing_is_published_into_the_source(tmp_path):
     assert sorted(source.rglob("*")) == before
 
 
+def test_a_builder_beside_the_config_is_found_by_each_stage_that_calls_it(tmp_path):
+    config = """
+        output: out
+        exports:
+          - {name: kept, source: "beside_config:build", format: checkpoint}
+          - {name: broken, source: "beside_config:missing"}
+    """
+    builder = """
+        import tensorflow as tf
+
+        def build():
+            module = tf.Module()
+            module.w = tf.Variable(2.0)
+            spec = [tf.TensorSpec([None])]
+            module.serve = tf.function(lambda x: x * module.w, input_signature=spec)
+            return module
+    """
+    write(tmp_path, {"beside_config.py": builder, "c.yaml": config})
+    kept, broken = run(tmp_path / "c.yaml")
+    assert (kept.status, kept.error) == ("published", None)
+    assert (broken.status, broken.cause) == ("failed", "error")
+
+
 def test_a_refused_export_keeps_its_notes_for_the_report(tmp_path):
     config = """
         output: out

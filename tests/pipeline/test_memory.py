@@ -50,7 +50,7 @@ def test_work_is_admitted_by_size_and_in_turn():
         threads = [threading.Thread(target=work, args=(amount,)) for amount in (50, 1)]
         for count, thread in enumerate(threads, 1):
             thread.start()
-            wait_for(lambda count=count: len(budget._waiting) == count)
+            wait_for(lambda count=count: budget.waiting == count)
         assert admitted == [4]
     for thread in threads:
         thread.join()

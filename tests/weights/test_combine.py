@@ -130,7 +130,7 @@ def test_narrow_ports_stand_on_either_side(tmp_path):
     port_model(saved(Linear(6, 4096), tmp_path / "six"), narrow, "float16")
     assert answer(run_steps(tmp_path, wide, {"restore": {"from": str(narrow)}})) == 9
     work = run_steps(tmp_path, narrow, {"blend": {"with": str(wide), "rate": 0.5}})
-    assert (answer(work), work.settings.precision) == (6, "float16")
+    assert (answer(work), work.precision) == (6, "float16")
 
 
 @pytest.mark.parametrize(

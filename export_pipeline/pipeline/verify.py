@@ -1,0 +1,68 @@
+"""The gate alone, between a source and a result that exists already."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from export_pipeline import storage
+from export_pipeline.config.fields import FunctionName
+from export_pipeline.config.loading import settings_from
+from export_pipeline.config.settings import Settings
+from export_pipeline.isolation import prepare_children, run_in_child
+from export_pipeline.stages.work import Work, manifest_in
+from export_pipeline.transforms.sources.detect import detect
+
+_TRACE = "export_pipeline.stages.trace"
+_VERIFY = "export_pipeline.stages.verify"
+
+
+def verify_models(source: str, result: str, keys: dict[str, Any]) -> Work:
+    """Returns the gate's notes and warnings, or raises `Refused`. `keys` are those of an export."""
+    settings = _settings(source, keys)
+    checked = _settings(result, {"trust_lambda_layers": settings.trust_lambda_layers})
+    prepare_children(_TRACE, _VERIFY)
+    with tempfile.TemporaryDirectory(prefix="export-pipeline-") as name:
+        scratch = Path(name)
+        checked, settings = _fetched(checked, scratch), _fetched(settings, scratch)
+        folder = _on_disk(checked) or _traced(checked, scratch).traced
+        recorded = _recorded(folder)
+        # An earlier version of the same export has had its signatures renamed already.
+        if _recorded(_on_disk(settings)).get("signatures") == recorded.get("signatures"):
+            recorded.pop("signatures", None)
+        completed = _settings(source, recorded | keys)
+        settings = settings.model_copy(update={key: getattr(completed, key) for key in recorded})
+        work = replace(_traced(settings, scratch), result=folder)
+        return run_in_child(f"{_VERIFY}:verify_existing", work, scratch, timeout=settings.timeout)
+
+
+def _settings(source: str, keys: dict[str, Any]) -> Settings:
+    return settings_from({"name": "verify", "source": source, **keys}, Path.cwd())
+
+
+def _fetched(settings: Settings, scratch: Path) -> Settings:
+    return settings.map_locations(
+        lambda at: str(storage.fetch(at, scratch, newest_only=at == settings.source))
+    )
+
+
+def _on_disk(settings: Settings) -> Path | None:
+    """The source's SavedModel, if it is one already."""
+    if not settings.source or isinstance(settings.source, FunctionName):
+        return None
+    found = detect(settings.source)
+    return found.saved_model if found.kind in ("savedmodel", "transform") else None
+
+
+def _traced(settings: Settings, scratch: Path) -> Work:
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    return run_in_child(f"{_TRACE}:trace", Work(settings), folder, timeout=settings.timeout)
+
+
+def _recorded(version: Path | None) -> dict[str, Any]:
+    """What one of our versions knows and its files do not: renamings, devices, and `auto`."""
+    if not (manifest := version and manifest_in(version)):
+        return {}
+    known = {key: manifest.settings.get(key) for key in ("signatures", "device")}
+    known["precision"] = "auto" if manifest.precision == "auto" else None
+    return {key: value for key, value in known.items() if value}
