@@ -1,7 +1,6 @@
 """Reads the command line, with absl's forms of flags."""
 
 import argparse
-import difflib
 import importlib
 import itertools
 import sys
@@ -14,6 +13,7 @@ from absl.flags import argparse_flags
 import export_pipeline
 from export_pipeline.cli import terminal
 from export_pipeline.config.switches import add_absl_forms
+from export_pipeline.transforms.text import closest
 
 COMMANDS = (
     "run",
@@ -122,8 +122,8 @@ def _unknown_argument(argument: str, parser: argparse.ArgumentParser, command: s
     known = [flag for action in shown for flag in action.option_strings]
     if name in known:
         return f"{name} comes after the command"
-    if close := difflib.get_close_matches(name, known, n=1, cutoff=0.7):
-        return f"unknown argument {argument}; did you mean {close[0]}?"
+    if close := closest(name, known, cutoff=0.7):
+        return f"unknown argument {argument}; did you mean {close}?"
     if command in _BEAM_COMMANDS and argument.startswith("--"):
         return f"unknown argument {argument}; Beam's options go after a bare --"
     return f"unknown argument {argument}; --help lists the flags"

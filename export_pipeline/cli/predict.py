@@ -3,6 +3,7 @@
 import argparse
 
 from export_pipeline.cli import terminal
+from export_pipeline.config.flags import add_encoding_flag
 
 HELP = "Run a model over a file of rows, and write a line of JSON for each, in order."
 
@@ -16,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--label", metavar="COLUMN", help="the label, where all other columns make up one input"
     )
+    add_encoding_flag(parser)
     parser.epilog = "Beam's options go after a bare --. Exit 1 if any row was rejected."
 
 
@@ -23,17 +25,9 @@ def run(options: argparse.Namespace) -> int:
     from export_pipeline import storage
     from export_pipeline.predict.launch import PredictRequest, predict_file
 
-    locations = map(storage.absolute, (options.model, options.input, options.output))
-    model, rows, output = locations
-    request = PredictRequest(
-        model,
-        rows,
-        output,
-        options.signature,
-        options.batch_size,
-        options.beam_options,
-        options.label,
-    )
+    model, rows, output = map(storage.absolute, (options.model, options.input, options.output))
+    keys = ("signature", "batch_size", "beam_options", "label", "encoding")
+    request = PredictRequest(model, rows, output, **{key: getattr(options, key) for key in keys})
     with terminal.progress("predicting"):
         outcome = predict_file(request)
     for rejected in outcome.errors:

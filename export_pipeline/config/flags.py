@@ -20,6 +20,7 @@ _METAVARS = {
     **dict.fromkeys(["version_number", "keep_versions"], "N"),
     "keep_float32": "PATTERN",
     "label": "COLUMN",
+    "encoding": "NAME",
     "timeout": "SECONDS",
 }
 
@@ -43,6 +44,19 @@ def add_setting_flags(parser: argparse.ArgumentParser, keys: Iterable[str] | Non
             metavar=_METAVARS.get(key, key.upper()),
             help=text + " May be repeated." * (key in _LISTS),
         )
+
+
+def add_encoding_flag(parser: argparse.ArgumentParser) -> None:
+    """`--encoding`, for a command that reads rows and takes no other setting."""
+    text = Settings.model_fields["encoding"].description
+    parser.add_argument("--encoding", metavar="NAME", type=_encoding, help=text)
+
+
+def _encoding(name: str) -> str:
+    try:
+        return values.known_encoding(name)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _add_switch(group: Any, key: str, text: str) -> None:

@@ -85,6 +85,9 @@ class Settings(Section):
         None, description="A file of rows for the gate, or a map of such files by signature."
     )
     label: values.Word | None = Field(None, description="The samples' label column.")
+    encoding: values.EncodingField | None = Field(
+        None, description="Of text files of rows that have no byte-order mark. Default: UTF-8."
+    )
     max_error: values.Limit | dict[str, values.Limit] | None = Field(
         None, description="The most that max|result - source| / max|source| may be for an output."
     )

@@ -1,5 +1,6 @@
 """Single values of the config: their ranges, and the other ways in which people spell them."""
 
+import codecs
 import re
 import unicodedata
 from collections.abc import Mapping
@@ -94,6 +95,15 @@ def _device(text: str) -> str:
     return match["host"] + (f"/device:{match['long'].upper()}" if match["long"] else "")
 
 
+def known_encoding(name: str) -> str:
+    """Python's own name for a text encoding."""
+    try:
+        "text".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"{name!r} is no encoding. Write one such as cp1252 or cp1251") from None
+    return codecs.lookup(name).name
+
+
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple | Mapping) else [value]
 
@@ -107,6 +117,7 @@ ColumnTypeField = Annotated[
 ]
 NameField = Annotated[str, AfterValidator(_name)]
 DeviceField = Annotated[str, AfterValidator(_device)]
+EncodingField = Annotated[str, AfterValidator(known_encoding)]
 Word = Annotated[str, Field(min_length=1)]
 Limit = Annotated[float, Field(ge=0), BeforeValidator(_share)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_share)]

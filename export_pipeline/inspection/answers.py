@@ -24,14 +24,16 @@ from export_pipeline.transforms.tracing.save import save_traced
 _ONLY_MEASURE = Limits(default_error=math.inf, default_agreement=0)
 
 
-def compare_answers(a: Contents, b: Contents, samples: str, label: str | None) -> dict[str, Any]:
+def compare_answers(
+    a: Contents, b: Contents, samples: str, label: str | None, encoding: str | None = None
+) -> dict[str, Any]:
     """Runs the signatures that both models have and that the samples fit, as Serving would."""
     with tempfile.TemporaryDirectory(prefix="diff-") as scratch:
         old, new = _runnable(a, Path(scratch, "a")), _runnable(b, Path(scratch, "b"))
         shared = {name: name for name in old.signatures if name in new.signatures}
         if not shared:
             return _document([], Verdict(failures=["The two have no signature in common."]))
-        planned = make_calls(old, storage.fetch(samples, Path(scratch)), label, shared)
+        planned = make_calls(old, storage.fetch(samples, Path(scratch)), label, shared, encoding)
         calls = [call for call in planned if not call.generated]
         before, complaints = _answers(old, shared, calls)
         for signature, complaint in complaints.items():

@@ -4,18 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from export_pipeline import storage
-from export_pipeline.failures import root_cause
 from export_pipeline.predict.answers import Answerer
 from export_pipeline.predict.inference import ServingHandler, add_inference
 from export_pipeline.predict.launch import PredictRequest, PredictResult
 from export_pipeline.predict.spool import Spool
 from export_pipeline.runners import Runner
-from export_pipeline.transforms.errors import ExportError, UsageError
+from export_pipeline.transforms.errors import ExportError, UsageError, brief
 from export_pipeline.transforms.runtime.effects import changes_state
 from export_pipeline.transforms.runtime.loaders import CppModel, LoaderError
 from export_pipeline.transforms.samples.calls import input_specs
-from export_pipeline.transforms.samples.feeds import Feeder
-from export_pipeline.transforms.samples.formats import open_table
+from export_pipeline.transforms.samples.feeds import open_feeder
 from export_pipeline.transforms.samples.generated.examples import example_features
 from export_pipeline.transforms.samples.table import Table
 from export_pipeline.transforms.savedmodel.endpoints import endpoints
@@ -49,7 +47,7 @@ def run(request: PredictRequest, scratch: Path, staging: str) -> PredictResult:
         raise
     except Exception as error:  # Runners wrap what went wrong in types of their own.
         _refuse_unloadable(model)
-        raise ExportError(f"The pipeline failed: {root_cause(error)}") from error
+        raise ExportError(f"The pipeline failed: {brief(error)}") from error
     return _collect(spool, pieces, table, scratch / "output", answerer.signature)
 
 
@@ -86,8 +84,8 @@ def _prepare(request: PredictRequest, model: SavedModel, file: Path) -> tuple[Ta
     if not inputs:
         raise UsageError(f"The signature {name!r} takes no inputs. Name another with --signature.")
     features = example_features(model, name)
-    table = open_table(file, [*inputs, *(features or ()), *filter(None, [request.label])])
-    feeder = Feeder(table, input_specs(inputs), request.label, features)
+    specs = input_specs(inputs)
+    table, feeder = open_feeder(file, specs, request.label, features, request.encoding)
     batch_axes = {endpoint.shape[:1] for endpoint in inputs.values() if endpoint.shape}
     unbatched = frozenset(
         output

@@ -23,6 +23,7 @@ class PredictRequest:
     batch_size: int = 256
     beam_options: Sequence[str] = ()
     label: str | None = None
+    encoding: str | None = None
 
 
 @dataclass(frozen=True)

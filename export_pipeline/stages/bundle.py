@@ -63,7 +63,7 @@ def bundle(work: Work, folder: Path) -> Work:
     if settings.verify == "outputs":
         file = folder / "live_answers"
         answers = record_live_answers(
-            references, traced.model, settings.samples, settings.label, file
+            references, traced.model, settings.samples, settings.label, file, settings.encoding
         )
     saved = traced.model.folder
     if work.reference:
@@ -138,7 +138,7 @@ def _check(chain: Chain, settings: Settings) -> None:
         )
     # A tf.Example may lack a feature, so the gate would take a misnamed column for a missing one.
     if isinstance(settings.samples, str):
-        table = open_table(settings.samples, list(chain.features))
+        table = open_table(settings.samples, list(chain.features), settings.encoding)
         dense = [name for name, feature in chain.features.items() if not feature.is_list]
         lacking = [name for name in dense if find_column(name, table.columns) is None]
         if lacking and any(table.columns) and not find_column(EXAMPLES_INPUT, table.columns):

@@ -64,8 +64,9 @@ def _from_live(work: Work, folder: Path, built: Any, kind: str) -> Work:
     if settings.verify != "outputs":
         return work
     # Last, since these calls may change the live state.
+    file = folder / "live_answers"
     answers = record_live_answers(
-        traced.functions, traced.model, settings.samples, settings.label, folder / "live_answers"
+        traced.functions, traced.model, settings.samples, settings.label, file, settings.encoding
     )
     return replace(work, live_answers=answers)
 

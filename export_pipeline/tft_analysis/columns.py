@@ -20,7 +20,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "float32": np.dtype(np.float32),
     "string": np.dtype(object),
 }
-Kind = Literal["whole", "fraction", "text", "missing"]
+Kind = Literal["whole", "fraction", "text", "missing", "word for missing"]
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,15 @@ class Column:
     """Of one row. None for a list of any length."""
     ragged: bool = False
     doubt: str | None = None
-    """Where and why the type is a guess, in a column that holds both numbers and text."""
+    """Where and why the type is a guess, in a column of both numbers and text, or of long ids."""
     mostly_numbers: bool = False
+    """Whether it is taken for numbers despite its `doubt`, so that using it is an error."""
 
 
 def good_rows(table: Table, columns: Sequence[str]) -> Iterator[Row]:
     for row in table.rows(columns):
         if row.problem:
-            raise ExportError(f"{table.place(row.line)}: {row.problem}.")
+            raise table.error(row.line, row.problem)
         yield row
 
 
@@ -56,7 +57,7 @@ def infer_columns(tables: Iterable[Table], stated: Mapping[str, str]) -> dict[st
                 if column not in by_column:
                     name = find_column(column, earlier) or column
                     by_column[column] = surveys.setdefault(name, _Survey())
-                by_column[column].add(value, table, row.line)
+                by_column[column].add(value, table, column, row.line)
     columns = {name: survey.column(name, rows) for name, survey in surveys.items()}
     for name, stated_type in stated.items() if columns else ():
         if (found := find_column(name, columns)) is None:
@@ -75,14 +76,22 @@ class _Survey:
     first: dict[Kind, tuple[str, Any]] = field(default_factory=dict)
     shapes: set[tuple[int, ...] | None] = field(default_factory=set)
     rows: int = 0
+    has_fractions: bool = False
+    """Whether any number is not whole in value. pandas writes ids as 12.0 once one is missing."""
+    rounded: tuple[str, Any] | None = None
+    """The place and value of the first whole number that float32 would change."""
 
-    def add(self, value: Any, table: Table, line: int) -> None:
+    def add(self, value: Any, table: Table, column: str, line: int) -> None:
         self.rows += 1
         elements, shape = (
             _flattened(value) if isinstance(value, list | np.ndarray) else ([value], ())
         )
         for element in elements:
-            kind = _kind(element, table.notation)
+            kind, number = _classified(element, table.notations.get(column))
+            if number is not None and not self.has_fractions:
+                self.has_fractions = not math.isfinite(number) or number != int(number)
+                if not self.has_fractions and not self.rounded and _float32_changes(int(number)):
+                    self.rounded = (table.place(line), number)
             self.counts[kind] += 1
             if kind not in self.first:
                 self.first[kind] = (table.place(line), element)
@@ -91,7 +100,7 @@ class _Survey:
 
     def column(self, name: str, rows: int) -> Column:
         counts = self.counts
-        has_gaps = bool(counts["missing"]) or self.rows < rows
+        has_gaps = bool(counts["missing"] or counts["word for missing"]) or self.rows < rows
         shape = next(iter(self.shapes), ()) if len(self.shapes) < 2 else None
         if shape and (has_gaps or 0 in shape) and len(shape) == 1:
             shape = None
@@ -99,10 +108,20 @@ class _Survey:
         whole = not counts["fraction"] and counts["whole"] and (shape is None or not has_gaps)
         numeric = Column("int64" if whole else "float32", shape)
         numbers = counts["whole"] + counts["fraction"]
-        if not counts["text"]:
-            return numeric
-        if not numbers:
+        if not numbers and (counts["text"] or counts["word for missing"]):
             return Column("string", shape)
+        if not counts["text"]:
+            if whole or self.has_fractions or not self.rounded:
+                return numeric
+            place, number = self.rounded
+            if not has_gaps and not isinstance(number, int):
+                return numeric
+            doubt = (
+                f"{place}: the feature {name!r} would lose digits of {number}: only float32 holds "
+                f"{'its missing values' if has_gaps else 'all its numbers'}. Mend the data, or "
+                f"choose `schema: {{{name}: string}}` for ids or `{{{name}: float32}}` for amounts."
+            )
+            return replace(numeric, doubt=doubt, mostly_numbers=True)
         place, example = self.first["text"]
         doubt = (
             f"{place}: the feature {name!r} has mixed types: {str(example)[:60]!r} is text, and "
@@ -121,16 +140,23 @@ def _flattened(value: Any) -> tuple[list[Any], tuple[int, ...]]:
     return list(array.flat), array.shape
 
 
-def _kind(value: Any, notation: Notation | None) -> Kind:
+def _float32_changes(whole: int) -> bool:
+    """float32 holds 24 binary digits, and any number of zeros after them."""
+    return len(f"{abs(whole):b}".rstrip("0")) > 24
+
+
+def _classified(value: Any, notation: Notation | None) -> tuple[Kind, Any]:
+    """The kind of a value, and the number that it stands for, if any."""
     if isinstance(value, str) and notation:
         if is_missing_number(value):
-            return "missing"
+            return "word for missing" if value else "missing", None
         try:
-            value = number if (number := notation.number(value)) is not None else value
+            value = number if (number := notation.number(value.strip())) is not None else value
         except BadValue:
-            return "fraction"  # Reading the value will say why it is unclear.
+            return "fraction", None  # Reading the value will say why it is unclear.
     if isinstance(value, int | np.integer | np.bool_):
-        return "whole" if -(2**63) <= int(value) < 2**63 else "fraction"
+        is_int64 = -(2**63) <= int(value) < 2**63
+        return "whole" if is_int64 else "fraction", int(value) if abs(int(value)) < 1e38 else None
     if isinstance(value, float | np.floating | decimal.Decimal):
-        return "missing" if math.isnan(value) else "fraction"
-    return "missing" if value is None else "text"
+        return ("missing", None) if math.isnan(value) else ("fraction", value)
+    return "missing" if value is None else "text", None

@@ -13,7 +13,7 @@ from tfx_bsl.tfxio import tensor_adapter, tensor_representation_util
 
 from export_pipeline.tft_analysis.columns import DTYPES, Column
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.text import read_text
+from export_pipeline.transforms.samples.decoding import read_text
 
 _ARROW_TYPES = {"int64": pa.int64(), "float32": pa.float32(), "string": pa.large_binary()}
 _MAX_CHARACTERS = 64_000_000

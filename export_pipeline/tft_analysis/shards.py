@@ -58,10 +58,9 @@ def _batches(
     for row in good_rows(table, list(sources.values()) if table.columns else []):
         for name, source in sources.items():
             try:
-                cell = _cell(row.values.get(source), columns[name], table.notation)
+                cell = _cell(row.values.get(source), columns[name], table.notations.get(source))
             except BadValue as problem:
-                place = table.place(row.line)
-                raise ExportError(f"{place}: the feature {name!r}: {problem}.") from None
+                raise table.error(row.line, f"the feature {name!r}: {problem}") from None
             held[name].append(cell)
             values += len(cell)
         rows += 1
@@ -74,6 +73,8 @@ def _batches(
 
 def _cell(value: Any, column: Column, notation: Notation | None) -> list[Any]:
     dtype = DTYPES[column.type]
+    if column.type == "string" and type(value) is int:
+        value = str(value)  # `schema` says that these ids are text.
     if column.shape == () and not isinstance(value, list | np.ndarray):
         scalar = cells.scalar(value, dtype, notation)
         if dtype.kind != "f" or not 3e38 < abs(scalar) < math.inf:

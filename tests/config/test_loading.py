@@ -4,9 +4,9 @@ import sys
 import textwrap
 
 import pytest
-import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from ruamel.yaml import YAML
 
 from export_pipeline.config import document
 from export_pipeline.config.loading import load_config, settings_from
@@ -56,15 +56,15 @@ def with_keys(*lines, name="m", source="m.py:build"):
         CLEAN.encode(),
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("utf-16-be"),
-        CLEAN.encode("cp1252"),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
+        CLEAN.replace(": ", ":\t").replace("\n", "\t# note\n").encode(),
         CLEAN.replace("\n", "  \r\n\r\n").encode(),
         CLEAN.replace("  ", "\xa0\xa0").encode(),
         CLEAN.replace("precision: float16", "Precision:  FP16").encode(),
         CLEAN.replace("float16", "half").replace("output", "OUTPUT").encode(),
         CLEAN.replace("my models/", "my models\\").encode(),
         *(CLEAN.replace("0.001", n).encode() for n in ("1e-3", "'1E-3'", "0,001", "0.1%")),
-        json.dumps(yaml.safe_load(CLEAN), indent="\t").encode(),
+        json.dumps(YAML(typ="safe").load(CLEAN), indent="\t").encode(),
     ],
 )
 def test_a_config_reads_the_same_however_it_was_saved(project, saved):
@@ -77,6 +77,13 @@ def test_a_config_reads_the_same_however_it_was_saved(project, saved):
         "precision": "float16",
         "max_error": 0.001,
     }
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-be"])
+def test_a_config_in_an_unmarked_encoding_is_not_guessed_at(project, encoding):
+    said = "c.yaml, line 3 is not UTF-8 text. Save it as UTF-8"
+
+    assert refusal(project, CLEAN.encode(encoding)).startswith(said)
 
 
 def test_a_tilde_is_the_home_folder(project, monkeypatch):
@@ -115,6 +122,7 @@ def test_words_stay_as_typed_and_args_take_yamls_types(project):
         ("timeout: 1,500", "can be read in two ways"),
         ("signatures: {}", "it is empty"),
         ("samples: row.csv", "row.csv does not exist. Did you mean 'rows.csv'?"),
+        ("encoding: base64", "'base64' is no encoding"),
         ("label: y", "`label` names a column of `samples`"),
         ("max_accuracy_drop: 0", "needs `samples` and their `label`"),
         ("preprocess: {fn: 'm.py:f'}", "give both `fn` and `data`"),

@@ -165,7 +165,7 @@ def test_an_unchanged_run_imports_nothing_heavy(fleet):
     done, imported = imported_by("run", "fleet.yaml", "--only=good-*", "--json", cwd=fleet[0])
     assert [result["status"] for result in done.exports.values()] == ["unchanged"] * 5
     assert not imported & {*HEAVY, "export_pipeline.isolation.server"}
-    assert "yaml" in imported
+    assert "pydantic" in imported
 
 
 def test_the_closing_table(fleet):

@@ -34,6 +34,7 @@ COLUMNS = {
 ROWS = [dict(zip(COLUMNS, row, strict=True)) for row in zip(*COLUMNS.values(), strict=True)]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 X = {"x": spec("f4", None)}
+S = {"s": spec(object, None)}
 
 FORMS = {
     "clean.csv": CSV,
@@ -41,23 +42,21 @@ FORMS = {
     "crlf.csv": CSV.replace("\n", "\r\n"),
     "cr.csv": CSV.replace("\n", "\r"),
     "utf16.csv": CSV.encode("utf-16"),
-    "utf16-unmarked.csv": CSV.encode("utf-16-le"),
-    "windows.csv": CSV.encode("cp1252"),
     "semicolons.csv": GERMAN,
-    "grouped.csv": GERMAN.replace("1250,5;1200", "1.250,5;1.200"),
-    "grouped-us.csv": CSV.replace("1250.5,1200", '"1,250.5","1,200"'),
+    "grouped.csv": GERMAN.replace("1250,5;1200", "1.250,5;1.200,0"),
+    "grouped-us.csv": CSV.replace("1250.5,1200", '"1,250.5","1,200.0"'),
     "tabs.CSV": CSV.replace(",", "\t"),
     "unicode.txt": CSV.replace(",", "\t").encode("utf-16"),
     "stated.csv": "sep=|\n" + CSV.replace(",", "|"),
     "title.csv": "Towns, weighed\n\n" + CSV,
     "padded-title.csv": "Towns;;;\nExported 2024;;;\n;;;\n" + GERMAN,
-    "blank-rows.csv": "\n" + CSV.replace("\n", "\n\n,,,\n"),
+    "blank-rows.csv": "\n" + CSV.replace("\n", "\n\n"),
     "spaces.csv": CSV.replace(",", " , "),
     "quoted.csv": "".join(f'"{line}"\n'.replace(",", '" , "') for line in CSV.splitlines()),
     "case.csv": CSV.replace("town,mass_g,n,y", "Town,Mass G,N,Y"),
     "index.csv": "".join(f"{n or ''},{line},\n" for n, line in enumerate(CSV.splitlines())),
     "joined.csv": CSV.replace("Pau", "\ufefftown,mass_g,n,y\nPau"),
-    "total.csv": CSV + "Total,1253.25,1210,2\n",
+    "cr-cr-lf.csv": CSV.replace("\n", "\r\r\n"),
     "packed.csv.gz": gzip.compress(CSV.encode()),
     "clean.jsonl": LINES,
     "windows.jsonl": LINES.replace("\n", "\r\n\r\n").encode("utf-16"),
@@ -101,6 +100,11 @@ def test_the_header_is_found_without_knowing_the_names(tmp_path, name):
         ),
         ("a.csv", "x,z\n1,1\n2,5,1\n", "line 3: the header has 2 cells, and this line 3"),
         ("a.csv", 'x,z\n1,"a\n2,b\n', "line 2: a quote opens here and never closes"),
+        ("a.csv", "x;z\n1.200;0,5\n", "'1.200' is ambiguous"),
+        ("a.tsv", "x\tz\n1.200\t0,5\n", "'1.200' is ambiguous"),
+        ("a.tsv", "x\tday\n1,250\t24.12\n", "'1,250' is ambiguous"),
+        ("a.csv", "s,x\na,1\nb,2\nTotal,3\n", "line 4: it looks like the total"),
+        ("a.tsv", 'x\ts\n1\t"a\n2\tb"\n', "line 2: a quote here may join several lines"),
         ("a.csv", "x,x\n1,2\n", "2 columns called 'x'"),
         ("a.csv", "xs,z\n1,2\n", "no column for the input 'x'. Its columns are 'xs' and 'z'"),
         ("a.csv", "w\n1\n", "no column for the input 'x'"),
@@ -160,7 +164,7 @@ def test_a_missing_cell_is_nan_or_empty_and_never_an_integer(tmp_path):
     found = read(path, X | {"s": spec(object, None)})
 
     assert all(map(math.isnan, found["x"]))
-    assert found["s"] == [b"", b"None"]
+    assert found["s"] == [b"NA", b"None"]
     assert "line 2" in refusal(path, {"x": spec("i8", None)})
     assert "the label 'x' is missing" in refusal(path, {"z": spec("i8", None)}, "x")
 
@@ -187,6 +191,73 @@ def test_a_long_json_list_is_read_across_its_buffers(tmp_path):
     numbers = [n + 0.25 for n in range(15_000)]
 
     assert read(saved(tmp_path, "a.json", json.dumps(numbers)), X, batch_size=999) == {"x": numbers}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "wanted"),
+    [
+        ("a.csv", 's\ngood\n""\nbad\n', ["good", "", "bad"]),
+        ("a.csv", "s\n\ngood\n\nbad\n\n", ["", "good", "", "bad"]),
+        ("a.csv", "s,n\na,1\n,\n\nb,2\n,\n", ["a", "", "b", ""]),
+        ("a.csv", 's\n"a\n\tb"\n"NA"\n" c "\n"d\r\n\r\ne"', ["a\n\tb", "NA", " c ", "d\r\n\r\ne"]),
+        ("a.tsv", 'n\ts\n1\t"a\n\tb"\n2\t" c\td"\n', ["a\n\tb", " c\td"]),
+        ("a.csv", "s,n\nNA,1\nN/A,2\nnull,3\nnan,4\n", ["NA", "N/A", "null", "nan"]),
+        ("a.csv", "s\na\ns\nb\n", ["a", "s", "b"]),
+        ("a.json", '{"s": {"0": "a", "2": "c"}, "n": {"0": 1, "1": 2, "2": 3}}', ["a", "c", ""]),
+    ],
+)
+def test_text_cells_are_read_as_written(tmp_path, name, content, wanted):
+    assert read(saved(tmp_path, name, content), S) == {"s": [text.encode() for text in wanted]}
+
+
+def test_no_row_is_taken_for_a_title_or_a_header(tmp_path):
+    found = read(saved(tmp_path, "a.csv", "1,\n2,3\n4,5\n"), {"x": spec("f4", None, 2)})
+
+    assert [row[0] for row in found["x"]] == [1, 2, 4]
+    assert "line 3: it repeats the header" in refusal(saved(tmp_path, "a.csv", "s,t\na,b\ns,t"), S)
+
+
+def test_each_column_has_its_own_decimal_mark(tmp_path):
+    path = saved(tmp_path, "a.tsv", "x_0\tx_1\n1,250\t1,250\n0,5\t0.5\n")
+
+    assert read(path, {"x": spec("f4", None, 2)}) == {"x": [[1.25, 1250], [0.5, 0.5]]}
+
+
+def test_na_is_a_label_among_words_and_a_gap_among_numbers(tmp_path):
+    path = saved(tmp_path, "a.csv", "x,land,y\n1,DE,1\n2,NA,NA\n")
+
+    assert read(path, X, "land")["label"] == [b"DE", b"NA"]
+    assert "line 3: the label 'y' is missing" in refusal(path, X, "y")
+
+
+def test_an_id_keeps_its_digits_or_is_refused(tmp_path):
+    big, pair = 2**53 + 1, {"x": spec("i8", None, 2)}
+    mixed = saved(tmp_path, "a.jsonl", json.dumps({"x": [big, 1.0], "y": str(big)}))
+
+    assert read(mixed, pair, "y") == {"x": [[big, 1]], "label": [big]}
+    assert "lost digits" in refusal(saved(tmp_path, "a.csv", f"x_0,x_1\n{big}.0,1\n"), pair)
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "koi8-r", "utf-16-le"])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.csv", "s\nда\n"), ("a.txt", "да"), ("a.jsonl", '"да"'), ("a.json", '["да"]')],
+)
+def test_an_encoding_is_named_and_never_guessed(tmp_path, name, content, encoding):
+    path = saved(tmp_path, name, (content + "\n").encode(encoding))
+
+    assert "name its `encoding`" in refusal(path, S)
+    assert read(path, S, encoding=encoding)["s"][0] == "да".encode()
+    marked = saved(tmp_path, name, content.encode("utf-8-sig"))
+    assert read(marked, S, encoding=encoding) == {"s": ["да".encode()]}
+
+
+def test_lines_are_counted_across_buffers(tmp_path):
+    path = saved(tmp_path, "a.csv", b"s\r\n" + (b"a" * 60 + b"\r\n") * 3000)
+
+    assert [row.line for row in open_table(path).rows(["s"])] == list(range(2, 3002))
+    path.write_bytes(path.read_bytes() + b"\xe9\r\n")
+    assert "line 3002 is not UTF-8" in refusal(path, S)
 
 
 _CELLS = st.text('ab ,;"\n|é', min_size=1).map(str.strip).filter(bool)

@@ -74,6 +74,34 @@ def test_types_are_inferred_from_every_row_of_every_file(tmp_path):
     }
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "body_mass,z\n123456781,1\n,1\n"),
+        ("a.csv", "body_mass,z\n123456781.0,1\nNA,1\n"),
+        ("a.jsonl", '{"body_mass": 123456781}\n{}\n'),
+        ("a.parquet", None),
+    ],
+)
+def test_an_id_with_a_gap_is_not_rounded_to_float32(tmp_path, function, name, content):
+    file = saved(tmp_path, name, content or "")
+    if not content:
+        pq.write_table(pa.table({"body_mass": [123456781, None]}), file)
+
+    with pytest.raises(ExportError, match="would lose digits of 123456781"):
+        function("scale").fit(columns_of(file), name)
+    ids = converted(file, columns_of(file, body_mass="string"))["body_mass"]
+    assert ids[0][0].startswith(b"123456781")
+
+
+def test_words_for_missing_stay_text_and_exact_amounts_raise_no_doubt(tmp_path):
+    file = saved(tmp_path, "a.csv", "land,only,n\nDE,NA,20000000\nNA,NA,\nNone,NA,1\n")
+    found = converted(file, columns := columns_of(file))
+
+    assert (found["land"], found["only"]) == ([[b"DE"], [b"NA"], [b"None"]], [[b"NA"]] * 3)
+    assert columns["n"] == Column("float32", ())
+
+
 def test_parquet_keeps_its_text_and_its_lists(tmp_path):
     data = {"id": ["1", "NA"], "n": [1, None], "pair": [[1, 2], [3, 4]], "tags": [["a"], None]}
     pq.write_table(pa.table(data), file := tmp_path / "a.parquet")

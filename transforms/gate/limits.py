@@ -1,12 +1,12 @@
 """How far a result may differ from its source."""
 
-import difflib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.precisions import precision_named
+from export_pipeline.transforms.text import suggestion
 
 Limit = float | Mapping[str, float] | None
 """One figure for all outputs, or a map whose keys are `output` or `signature/output`."""
@@ -68,11 +68,10 @@ class Limits:
         ):
             for name in limit if isinstance(limit, Mapping) else ():
                 if name not in known:
-                    near = difflib.get_close_matches(name, known, n=1)
-                    hint = f"Did you mean {near[0]!r}? " if near else ""
                     raise ExportError(
                         f"{setting} names the output {name!r}, which the model does not have. "
-                        f"{hint}Its outputs are: {', '.join(names)}."
+                        f"Its outputs are: {', '.join(names)}. "
+                        + suggestion(name, known, "Name one of them.")
                     )
 
 

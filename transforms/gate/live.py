@@ -25,7 +25,12 @@ Functions = Mapping[str, Callable[[dict[str, Any]], Mapping[str, Any]]]
 
 
 def record_live_answers(
-    functions: Functions, model: SavedModel, samples: Samples, label: str | None, file: Path
+    functions: Functions,
+    model: SavedModel,
+    samples: Samples,
+    label: str | None,
+    file: Path,
+    encoding: str | None = None,
 ) -> Path | None:
     """Writes what `functions` answer to the gate's first calls; None if they can answer none.
 
@@ -43,7 +48,7 @@ def record_live_answers(
             plan_calls, model, signatures=signatures, probes=probes, rounds=STATEFUL_ROUNDS
         )
         try:
-            calls = plan(samples, label).calls
+            calls = plan(samples, label, encoding=encoding).calls
         except ExportError:  # The samples may be meant for a transform that is not attached yet.
             calls = plan(None, None).calls
     recorded = []

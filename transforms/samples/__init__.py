@@ -1,4 +1,4 @@
 """Rows as people save them, read as streams and fitted to a signature.
 
-`tables.open_table` reads any format as rows; `feeds.read_batches` makes calls out of them.
+`formats.open_table` reads any format as rows; `feeds.read_batches` makes calls out of them.
 """

@@ -50,13 +50,13 @@ def columns_for_features(table: Table, features: Mapping[str, Feature]) -> dict[
 
 def mismatch(table: Table, kind: str, lacking: list[str], wanted: list[str]) -> NamesMismatch:
     others = [column for column in table.columns if column and column not in wanted]
-    hint = suggestion(lacking[0], others)
+    hint = suggestion(lacking[0], others, "Name the columns as the model does.")
     has = (
         f"Its columns are {listing(table.columns, 30)}" if any(table.columns) else "It has no names"
     )
     return NamesMismatch(
         f"{table.path} has no column for the {kind}{'s' * (len(lacking) > 1)} {listing(lacking)}. "
-        f"{has}. {hint if hint.endswith('?') else 'Name the columns as the model does.'}"
+        f"{has}. {hint}"
     )
 
 

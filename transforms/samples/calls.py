@@ -58,13 +58,16 @@ def make_calls(
     samples: Samples,
     label: str | None = None,
     signatures: Mapping[str, str] | None = None,
+    encoding: str | None = None,
 ) -> list[Call]:
     """Calls that `model` accepts; always the same ones.
 
     `signatures` maps the names that calls and `samples` use to those in the model's folder.
     """
     with ModelRunner.source(model.folder, signatures) as source:
-        plan = plan_calls(source.model, samples, label, source.signatures, source.probes)
+        plan = plan_calls(
+            source.model, samples, label, source.signatures, source.probes, encoding=encoding
+        )
     if not samples:
         plan.refuse_unchecked()
     return plan.calls
@@ -77,9 +80,10 @@ def plan_calls(
     signatures: Mapping[str, str],
     probes: Sequence[Probe],
     rounds: int | None = None,
+    encoding: str | None = None,
 ) -> CallPlan:
     """Plans at most `rounds` calls for each signature. Later `probes` are fallbacks."""
-    planner = _Planner(model, signatures, rounds)
+    planner = _CallPlanner(model, signatures, rounds, encoding)
     sampled = planner.sampled(samples, label)
     turns = [sampled.get(name) or planner.generated(name, probes) for name in sorted(signatures)]
     if changes_state(model):
@@ -89,11 +93,15 @@ def plan_calls(
     return planner.plan
 
 
-class _Planner:
+class _CallPlanner:
     def __init__(
-        self, model: SavedModel, signatures: Mapping[str, str], rounds: int | None
+        self,
+        model: SavedModel,
+        signatures: Mapping[str, str],
+        rounds: int | None,
+        encoding: str | None,
     ) -> None:
-        self.plan = CallPlan()
+        self.plan, self._encoding = CallPlan(), encoding
         self._model, self._signatures, self._rounds = model, signatures, rounds
         self._usages = InputUsages(model)
         self._inputs = {
@@ -183,7 +191,7 @@ class _Planner:
     def _read(self, signature: str, file: str | Path, label: str | None) -> list[Call]:
         inputs = self._inputs[signature]
         features = example_features(self._model, self._signatures[signature], self._usages)
-        batches = read_batches(file, input_specs(inputs), label, features)
+        batches = read_batches(file, input_specs(inputs), label, features, encoding=self._encoding)
         return [call_of(signature, b, file) for b in itertools.islice(batches, self._rounds)]
 
 

@@ -11,18 +11,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from export_pipeline.transforms.samples.numbers import MISSING_TEXT, Notation, is_missing_number
+from export_pipeline.transforms.samples.numbers import Notation, is_missing_number
 from export_pipeline.transforms.samples.specs import BadValue, Shape, dtype_text, shape_text
 
 _TRUTHS = {"true": True, "false": False, "yes": True, "no": False}
 _PLAIN = Notation()
+_FLOAT_DIGITS_END = 2**53
+"""From here on, neighbouring whole numbers are the same float64."""
 
 
 def is_missing(value: Any, dtype: np.dtype[Any], notation: Notation | None) -> bool:
     if isinstance(value, str):
         if dtype.kind == "O":
-            return notation is not None and value in MISSING_TEXT
-        return is_missing_number(value.strip())
+            return notation is not None and not value
+        return is_missing_number(value)
     return value is None or (isinstance(value, float) and dtype.kind != "f" and math.isnan(value))
 
 
@@ -48,6 +50,10 @@ def scalar(value: Any, dtype: np.dtype[Any], notation: Notation | None) -> Any:
         low, high = _range_of(dtype)
         if not low <= number <= high or number != int(number):
             raise BadValue(f"{_shown(value)} does not fit {dtype}")
+        if isinstance(number, float) and abs(number) >= _FLOAT_DIGITS_END:
+            raise BadValue(
+                f"{_shown(value)} may have lost digits as a float. Save it as an integer"
+            )
         return int(number)
     if isinstance(number, int) and number.bit_length() > 1000:
         raise BadValue(f"the number is too large for {dtype}")
@@ -77,13 +83,15 @@ def _shown(value: Any) -> str:
 def to_array(value: Any, dtype: np.dtype[Any], notation: Notation | None) -> NDArray[Any]:
     """`value` as `dtype`, in the shape that it has. Nothing is rounded to an integer or wrapped."""
     if isinstance(value, str) and notation and dtype.kind != "O":
-        value = _spelled_list(value, notation)
+        value = _spelled_list(value.strip(), notation)
     if isinstance(value, list | tuple | np.ndarray):
         try:
             given = np.asarray(value, object if dtype.kind == "O" else None)
         except ValueError as error:
             raise BadValue("its lists differ in length. Pad them to one shape") from error
-        if given.dtype.kind in "biufc" and dtype.kind != "O":
+        # NumPy makes floats of all the integers in a list that holds one float.
+        rounded = given is not value and given.dtype.kind == "f" and dtype.kind in "iu"
+        if given.dtype.kind in "biufc" and dtype.kind != "O" and not rounded:
             return cast(given, dtype)
         given = np.asarray(value, object)
         elements = [scalar(element, dtype, notation) for element in given.flat]

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-import csv
+import functools
 import itertools
 import math
 import re
@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.samples.numbers import Notation, is_missing_number, looks_numeric
+from export_pipeline.transforms.samples.numbers import is_missing_number, looks_numeric, notations
+from export_pipeline.transforms.samples.quoting import Line, Record, has_lone_quotes, split_lines
 from export_pipeline.transforms.samples.specs import BadValue
 from export_pipeline.transforms.samples.table import (
-    MAX_ROW_BYTES,
     PEEKED_ROWS,
     Row,
     Table,
@@ -24,28 +24,20 @@ from export_pipeline.transforms.samples.table import (
 
 # In a tie the rarer sign wins, since commas also turn up inside numbers and sentences.
 _DELIMITERS = "\t;|,"
-_MOST_LINES_IN_A_ROW = 10_000
 _PEEKED_CHARACTERS = 1 << 20
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt):?", re.IGNORECASE)
 _INDEX_COLUMN = re.compile(r"|Unnamed: \d+")
 
-Line = tuple[int, str]
-Record = tuple[int, list[str] | None]
-"""A line number, and the cells that start there; None if a quote never closes."""
-
-csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-
 
 class DelimitedTable(Table):
-    """Finds the delimiter, the header and the decimal mark. `wanted` names help with the header."""
+    """Finds the delimiter, the header and the decimal marks. `wanted` names mark the header."""
 
     unit = "line"
 
-    def __init__(self, path: Path, wanted: Sequence[str] = ()) -> None:
-        super().__init__(path)
-        start = _first_lines(path)
-        if any("\0" in text for _, text in start):
-            raise ExportError(f"{path} holds NUL bytes, so it is not CSV text. Check its suffix.")
+    def __init__(self, path: Path, wanted: Sequence[str], encoding: str | None) -> None:
+        super().__init__(path, encoding)
+        start = _first_lines(numbered_lines(path, encoding))
+        self._unquoted = has_lone_quotes(start)
         self._layout = layout = _find_layout(start, {folded(name) for name in wanted})
         self._named = {
             index: name
@@ -56,58 +48,71 @@ class DelimitedTable(Table):
         for name, count in collections.Counter(self.columns).items():
             if count > 1:
                 raise ExportError(f"{path} has {count} columns called {name!r}. Rename them.")
-        cells = (cell for _, cells in self._records(start) for cell in cells or ())
-        self.notation = Notation.seen_in(cells, layout.delimiter)
+        rows = [
+            cells
+            for _, cells in self._records(start)
+            if isinstance(cells, list) and len(cells) >= self._least and cells != layout.header
+        ]
+        columns = {name: [cells[index] for cells in rows] for index, name in self._named.items()}
+        self.notations = notations(columns, layout.delimiter)
+
+    @functools.cached_property
+    def _least(self) -> int:
+        return max(self._named, default=-1) + 1
 
     def rows(self, columns: Sequence[str]) -> Iterator[Row]:
         header = self._layout.header
         picked = [(index, name) for index, name in self._named.items() if name in columns]
-        least = max(self._named, default=-1) + 1
-        for line, cells in self._without_total():
-            if cells is None:
-                yield Row(line, {}, "a quote opens here and never closes")
-            elif len(cells) < least or any(cells[len(header) :]):
-                hint = "Quote cells that hold" if len(cells) > least else "Separate cells with"
+        has_numbers = any(notation.only_numbers for notation in self.notations.values())
+        records = self._records(numbered_lines(self.path, self.encoding))
+        for (line, cells), following in itertools.pairwise(itertools.chain(records, [(0, "")])):
+            if isinstance(cells, str):
+                yield Row(line, {}, cells)
+            elif len(cells) < self._least or any(cells[len(header) :]):
+                hint = (
+                    "Quote cells that hold" if len(cells) > len(header) else "Separate cells with"
+                )
                 counts = f"the header has {len(header)} cells, and this line {len(cells)}"
                 yield Row(line, {}, f"{counts}. {hint} {self._layout.delimiter!r}")
+            elif self._layout.has_header and cells == header and len(cells) > 1:
+                # Joined files repeat their header. Only among words could it be a row.
+                if not has_numbers:
+                    yield Row(line, {}, "it repeats the header. Remove it, or rename a column")
+            elif not following[0] and self._is_total(line, cells):
+                advice = "Remove it, or if it is data, move it up"
+                yield Row(line, {}, f"it looks like the total of the rows above. {advice}")
             else:
                 yield Row(line, {name: cells[index] for index, name in picked})
 
-    def _without_total(self) -> Iterator[Record]:
-        """The records, less a last one that a spreadsheet added up from the others."""
-        records = self._records(numbered_lines(self.path))
-        last = next(records, None)
-        for record in records:
-            assert last
-            yield last
-            last = record
-        if last and not self._is_total(*last):
-            yield last
-
-    def _is_total(self, line: int, cells: list[str] | None) -> bool:
-        if not cells or not any(map(_TOTAL.fullmatch, cells)):
+    def _is_total(self, line: int, cells: list[str]) -> bool:
+        """Whether it says so, and a column adds up to it."""
+        if not any(map(_TOTAL.fullmatch, cells)):
             return False
-        sums = [0.0] * len(cells)
-        for earlier_line, earlier in self._records(numbered_lines(self.path)):
-            for index, cell in enumerate(
-                (earlier or [])[: len(sums)] if earlier_line < line else ()
-            ):
-                sums[index] += self._number(cell)
-        pairs = zip(sums, map(self._number, cells), strict=True)
+        sums = collections.defaultdict[int, float](float)
+        for earlier_line, earlier in self._records(numbered_lines(self.path, self.encoding)):
+            for index in self._named if earlier_line < line and isinstance(earlier, list) else ():
+                sums[index] += self._number(earlier, index)
+        pairs = ((added, self._number(cells, index)) for index, added in sums.items())
         return any(stated and math.isclose(added, stated, rel_tol=1e-6) for added, stated in pairs)
 
-    def _number(self, cell: str) -> float:
-        with contextlib.suppress(BadValue):
-            return (self.notation or Notation()).number(cell) or 0
+    def _number(self, cells: Sequence[str], index: int) -> float:
+        with contextlib.suppress(BadValue, IndexError):
+            return self.notations[self._named[index]].number(cells[index]) or 0
         return 0
 
     def _records(self, lines: Iterable[Line]) -> Iterator[Record]:
-        layout = self._layout
+        """With one column, a blank line is a missing cell, unless only blank ones follow."""
+        layout, is_one_column = self._layout, len(self._layout.header) == 1
         body = itertools.dropwhile(lambda line: line[0] < layout.first_line, lines)
-        for line, cells in _records(body, layout.delimiter, len(layout.header)):
-            # Joined files repeat their header.
-            if not (layout.has_header and cells == layout.header and len(cells) > 1):
-                yield line, cells
+        first_blank = None
+        for line, cells in split_lines(body, layout.delimiter, self._unquoted, is_one_column):
+            if not cells:
+                first_blank = first_blank or line
+                continue
+            if first_blank and is_one_column:
+                yield from ((blank, [""]) for blank in range(first_blank, line))
+            first_blank = None
+            yield line, cells
 
 
 @dataclass(frozen=True)
@@ -119,10 +124,10 @@ class _Layout:
     score: tuple[int, ...]
 
 
-def _first_lines(path: Path) -> list[Line]:
+def _first_lines(source: Iterable[Line]) -> list[Line]:
     lines: list[Line] = []
     characters = 0
-    for line in numbered_lines(path):
+    for line in source:
         if line[1].strip() or lines:
             lines.append(line)
             characters += len(line[1])
@@ -142,17 +147,27 @@ def _find_layout(lines: list[Line], wanted: set[str]) -> _Layout:
 
 
 def _layout_with(delimiter: str, lines: list[Line], wanted: set[str]) -> _Layout:
-    records = [(line, cells) for line, cells in _records(lines, delimiter, None) if cells]
+    found = [(line, cells) for line, cells in split_lines(lines, delimiter, True) if cells]
+    records = [(line, cells) for line, cells in found if isinstance(cells, list) and any(cells)]
     if not records:
         return _Layout(delimiter, [], 1, False, ())
     hits = [len(wanted & {folded(cell.lstrip("#")) for cell in cells}) for _, cells in records[:30]]
     at = _best_header(hits, records) if any(hits) else _likely_header(records)
+    if at and not _is_below_titles(at, records):
+        at = 0
     line, header = records[at]
     regular = sum(_width(cells) <= len(header) <= len(cells) for _, cells in records[at:])
     # A line of one cell is a header only if no delimiter makes sense of most of the file.
     score = (max(hits), len(header) > 1 and 2 * regular > len(records) - at, regular)
     if not any(hits) and not _is_header(header, records[at + 1 :]):
-        return _Layout(delimiter, [str(n) for n in range(_width(header))], line, False, score)
+        width = max(_width(cells) for _, cells in records[at:] if len(cells) == len(header))
+        # With no header to mark the start, a line with gaps or numbers above this one is a row.
+        first = next(
+            number
+            for number, cells in found
+            if number == line or all(looks_numeric(c) or is_missing_number(c) for c in cells)
+        )
+        return _Layout(delimiter, [str(n) for n in range(width)], first, False, score)
     header = [header[0].removeprefix("# "), *header[1:]]
     return _Layout(delimiter, header, line + 1 + "".join(header).count("\n"), True, score)
 
@@ -160,6 +175,13 @@ def _layout_with(delimiter: str, lines: list[Line], wanted: set[str]) -> _Layout
 def _width(cells: list[str]) -> int:
     """The number of cells, without the empty ones that a spreadsheet pads a line with."""
     return max((index + 1 for index, cell in enumerate(cells) if cell), default=0)
+
+
+def _is_below_titles(at: int, records: list[tuple[int, list[str]]]) -> bool:
+    """Whether the lines above cannot be rows: they are narrower, or an empty line follows them."""
+    line, header = records[at]
+    is_set_apart = line > records[at - 1][0] + 1
+    return is_set_apart or all(_width(cells) < _width(header) for _, cells in records[:at])
 
 
 def _best_header(hits: list[int], records: list[tuple[int, list[str]]]) -> int:
@@ -194,68 +216,3 @@ def _is_header(cells: list[str], below: list[tuple[int, list[str]]]) -> bool:
     counts_up = named == [str(n) for n in range(len(named))]
     whole = all(cell.isdigit() for _, row in below for cell in row)
     return counts_up and not whole
-
-
-def _records(lines: Iterable[Line], delimiter: str, width: int | None) -> Iterator[Record]:
-    """Splits lines into stripped cells and passes over blank ones. A bad quote costs one line."""
-    source, again = iter(lines), collections.deque[Line]()
-    while line := (again.popleft() if again else next(source, None)):
-        number, text = line
-        cells: list[str] | None
-        if '"' in text:
-            cells = _quoted(text, delimiter, width, source, again)
-        else:
-            cells = text.split(None if delimiter == " " else delimiter)
-        if cells is not None and width == 1 and _width(cells) > 1:
-            cells = [text]
-        cells = cells and [cell.strip() for cell in cells]
-        if cells is None or any(cells):
-            yield number, cells
-
-
-def _quoted(
-    text: str,
-    delimiter: str,
-    width: int | None,
-    source: Iterator[Line],
-    again: collections.deque[Line],
-) -> list[str] | None:
-    """The cells that start in `text`. Later lines that turn out not to belong go to `again`."""
-    taken: list[Line] = []
-
-    def continued() -> Iterator[str]:
-        yield text + "\n"
-        while len(taken) < _MOST_LINES_IN_A_ROW:
-            if not (line := again.popleft() if again else next(source, None)):
-                return
-            taken.append(line)
-            yield line[1] + "\n"
-
-    for strict in (True, False):
-        try:
-            reader = csv.reader(
-                continued(), delimiter=delimiter, skipinitialspace=True, strict=strict
-            )
-            cells = next(reader)
-        except csv.Error:
-            cells = None
-        # Tab-separated text is seldom quoted, and its sentences do start with quotation marks.
-        swallows_rows = cells is None or (bool(taken) and "\t" in "".join(cells))
-        stray = delimiter == "\t" and swallows_rows
-        if cells is not None and not stray and (strict or _closes(text, taken)):
-            return cells
-        again.extendleft(reversed(taken))
-        taken.clear()
-        if stray:
-            return [_unquoted(cell) for cell in text.split(delimiter)]
-    return None
-
-
-def _closes(text: str, taken: list[Line]) -> bool:
-    """Whether a lenient reading only had to forgive text, such as a space, after a last quote."""
-    return not taken and text.count('"') % 2 == 0
-
-
-def _unquoted(cell: str) -> str:
-    whole = re.fullmatch(r'\s*"((?:[^"]|"")*)"\s*', cell)
-    return whole[1].replace('""', '"') if whole else cell

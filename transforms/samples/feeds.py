@@ -1,5 +1,6 @@
 """Rows, batched to fit a signature."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.samples import binding, cells
 from export_pipeline.transforms.samples.formats import open_table
+from export_pipeline.transforms.samples.numbers import is_missing_number
 from export_pipeline.transforms.samples.records import RecordTable, serialized_example
 from export_pipeline.transforms.samples.specs import (
     BadValue,
@@ -23,6 +25,7 @@ from export_pipeline.transforms.samples.specs import (
 from export_pipeline.transforms.samples.table import UNNAMED, Row, Table, find_column
 
 _TEXT = np.dtype(object)
+_FLOAT: np.dtype[Any] = np.dtype(np.float64)
 _MOST_BATCH_BYTES = 64 << 20
 
 
@@ -32,13 +35,13 @@ def read_batches(
     label: str | None = None,
     features: Mapping[str, Feature] | None = None,
     batch_size: int = 32,
+    encoding: str | None = None,
 ) -> Iterator[Batch]:
     """Streams a file as calls of a signature. The first row that does not fit is an ExportError.
 
     `features` are those that the signature parses out of its tf.Example input, if it has one.
     """
-    table = open_table(path, [*inputs, *(features or ()), *filter(None, [label])])
-    feeder = Feeder(table, inputs, label, features)
+    table, feeder = open_feeder(path, inputs, label, features, encoding)
     if not feeder.by_row(table):
         yield feeder.whole(table)
         return
@@ -47,13 +50,24 @@ def read_batches(
         try:
             return feeder.fit(row)
         except BadValue as problem:
-            raise ExportError(f"{table.place(row.line)}: {problem}.") from None
+            raise table.error(row.line, problem) from None
 
     batches = map(feeder.batch, feeder.groups(map(fitted, table.rows(feeder.columns)), batch_size))
     if (first := next(batches, None)) is None:
         raise table.no_rows()
     yield first
     yield from batches
+
+
+def open_feeder(
+    path: str | Path,
+    inputs: Mapping[str, InputSpec],
+    label: str | None,
+    features: Mapping[str, Feature] | None,
+    encoding: str | None,
+) -> tuple[Table, "Feeder"]:
+    table = open_table(path, [*inputs, *(features or ()), *filter(None, [label])], encoding)
+    return table, Feeder(table, inputs, label, features)
 
 
 class Fitted(NamedTuple):
@@ -78,7 +92,7 @@ class Feeder:
         if not table.columns:
             table.refuse_if_unreadable()
         self._inputs, self._features = dict(inputs), dict(features or {})
-        self._notation, self._omits_missing = table.notation, table.omits_missing
+        self._notations, self._omits_missing = table.notations, table.omits_missing
         self._label = label and find_column(label, table.columns)
         if label and not self._label:
             raise ExportError(str(binding.mismatch(table, "label", [label], list(inputs))))
@@ -100,7 +114,7 @@ class Feeder:
         has_column = find_column(name, table.columns) is not None
         if isinstance(table, RecordTable):
             return name if self._features or not has_column else None
-        ready = (has_column and name not in self._features) or table.columns == [UNNAMED]
+        ready = (has_column and name not in self._features) or list(table.columns) == [UNNAMED]
         return name if self._features and not ready else None
 
     def by_row(self, table: Table) -> bool:
@@ -141,8 +155,7 @@ class Feeder:
         for name, spec in self._inputs.items():
             value = self._value(row, name)
             try:
-                array = cells.to_array(value, spec.dtype, self._notation)
-                arrays[name], is_complete = _shaped(array, spec)
+                arrays[name], is_complete = _shaped(self._array(value, name), spec)
             except BadValue as problem:
                 raise BadValue(self._about(name, problem)) from None
             complete.update([name] * is_complete)
@@ -160,6 +173,15 @@ class Feeder:
             return self._cell(row, column)
         return [self._cell(row, element) for element in column]
 
+    def _array(self, value: Any, name: str) -> NDArray[Any]:
+        dtype, column = self._inputs[name].dtype, self._bound.get(name, UNNAMED)
+        if isinstance(column, str):
+            return cells.to_array(value, dtype, self._notations.get(column))
+        if self._notations:
+            pairs = zip(value, column, strict=True)
+            value = [cells.scalar(cell, dtype, self._notations[own]) for cell, own in pairs]
+        return cells.to_array(value, dtype, None)
+
     def _cell(self, row: Row, column: str, optional: bool = False) -> Any:
         if column in row.values:
             return row.values[column]
@@ -175,10 +197,11 @@ class Feeder:
         found = {}
         for name, column in self._bound.items():
             feature, value = self._features[name], self._cell(row, str(column), optional=True)
-            if not feature.required and cells.is_missing(value, feature.dtype, self._notation):
+            notation = self._notations.get(str(column))
+            if not feature.required and cells.is_missing(value, feature.dtype, notation):
                 continue
             try:
-                array = cells.to_array(value, feature.dtype, self._notation)
+                array = cells.to_array(value, feature.dtype, notation)
                 found[name] = cells.reshaped(array, feature.shape)
             except BadValue as problem:
                 raise BadValue(f"the feature {name!r}: {problem}") from None
@@ -186,18 +209,21 @@ class Feeder:
 
     def _label_in(self, row: Row) -> Any:
         value = self._cell(row, str(self._label))
-        if cells.is_missing(value, _TEXT, self._notation):
+        notation = self._notations.get(str(self._label))
+        dtype = _FLOAT if notation and notation.only_numbers else _TEXT
+        if cells.is_missing(value, dtype, notation):
             raise BadValue(f"the label {self._label!r} is missing. Fill it in, or drop the row")
         # An array's type was chosen; text and JSON only spell a label, which may be a number.
         if isinstance(value, np.generic | np.ndarray) or not isinstance(value, str | float):
             return value
         if isinstance(value, str) and value.isalpha():
-            return {"true": 1, "false": 0}.get(value.lower(), value) if self._notation else value
-        try:
-            numbers = cells.to_array(value, np.dtype(np.float64), self._notation)
-            return cells.cast(numbers, np.dtype(np.int64)) if (numbers % 1 == 0).all() else numbers
-        except BadValue:
+            return {"true": 1, "false": 0}.get(value.lower(), value) if notation else value
+        if isinstance(value, str) and is_missing_number(value):
             return value
+        for dtype in (np.dtype(np.int64), _FLOAT):
+            with contextlib.suppress(BadValue):
+                return cells.to_array(value, dtype, notation)
+        return value
 
     def groups(self, rows: Iterable[Fitted], size: int) -> Iterator[list[Fitted]]:
         """Neighbouring rows of one shape, a batch at a time. Rows are never padded."""

@@ -17,7 +17,6 @@ from export_pipeline.transforms.samples.table import (
     find_column,
     numbered_lines,
     open_bytes,
-    open_characters,
 )
 
 _BINARY_SUFFIXES = (".npz", ".npy", ".parquet", ".tfrecord", ".tfrecords")
@@ -27,16 +26,14 @@ class LinesTable(Table):
     """Each line is a row, exactly as it stands. A blank one is too."""
 
     unit = "line"
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self.columns = [UNNAMED]
+    columns = (UNNAMED,)
 
     def rows(self, columns: Sequence[str]) -> Iterator[Row]:
-        return (Row(number, {UNNAMED: line}) for number, line in numbered_lines(self.path))
+        for number, line in numbered_lines(self.path, self.encoding):
+            yield Row(number, {UNNAMED: line.rstrip("\r\n")})
 
 
-def open_table(path: str | Path, wanted: Sequence[str] = ()) -> Table:
+def open_table(path: str | Path, wanted: Sequence[str] = (), encoding: str | None = None) -> Table:
     """Opens a file of any known format. `wanted` columns help to find a header below a title."""
     path = Path(path)
     with open_bytes(path, gzipped=False) as stream:
@@ -56,19 +53,21 @@ def open_table(path: str | Path, wanted: Sequence[str] = ()) -> Table:
         return RecordTable(path, gzipped=True)
     if not start:
         raise LinesTable(path).no_rows()
-    return _text_table(path, wanted)
+    return _text_table(path, wanted, encoding)
 
 
-def _text_table(path: Path, wanted: Sequence[str]) -> Table:
+def _text_table(path: Path, wanted: Sequence[str], encoding: str | None) -> Table:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix.partition("-")[0]
     if suffix in (".csv", ".tsv", ".tab"):
-        return DelimitedTable(path, wanted)
+        return DelimitedTable(path, wanted, encoding)
     if suffix in (".jsonl", ".ndjson"):
-        return JsonTable(path) if _is_indented_json(path) else JsonLinesTable(path)
+        lines = (line.strip() for _, line in numbered_lines(path, encoding))
+        is_indented = next(filter(None, lines), "") in ("[", "{")
+        return (JsonTable if is_indented else JsonLinesTable)(path, encoding)
     if suffix == ".json":
-        return JsonTable(path)
+        return JsonTable(path, encoding)
     if suffix in (".txt", ".text", ""):
-        return _table_or_lines(path, wanted)
+        return _table_or_lines(path, wanted, encoding)
     if suffix in _BINARY_SUFFIXES:
         raise ExportError(f"{path} is damaged, or is not a {suffix} file. Save it again.")
     raise ExportError(
@@ -77,19 +76,14 @@ def _text_table(path: Path, wanted: Sequence[str]) -> Table:
     )
 
 
-def _is_indented_json(path: Path) -> bool:
-    with open_characters(path) as text:
-        return text.read(1024).lstrip().partition("\n")[0].strip() in ("[", "{")
-
-
-def _table_or_lines(path: Path, wanted: Sequence[str]) -> Table:
+def _table_or_lines(path: Path, wanted: Sequence[str], encoding: str | None) -> Table:
     """A spreadsheet's "Unicode text" is a .txt file of tab-separated columns."""
-    if any("\t" in line for _, line in itertools.islice(numbered_lines(path), 10)):
+    if any("\t" in line for _, line in itertools.islice(numbered_lines(path, encoding), 10)):
         try:
-            table = DelimitedTable(path, wanted)
+            table = DelimitedTable(path, wanted, encoding)
         except ExportError:
-            return LinesTable(path)
+            return LinesTable(path, encoding)
         named = any(find_column(name, table.columns) for name in wanted) or not wanted
         if len(table.columns) > 1 and named:
             return table
-    return LinesTable(path)
+    return LinesTable(path, encoding)

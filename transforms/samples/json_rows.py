@@ -5,9 +5,10 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.samples.decoding import PIECE_BYTES
 from export_pipeline.transforms.samples.table import (
     MAX_ROW_BYTES,
     PEEKED_ROWS,
@@ -15,7 +16,7 @@ from export_pipeline.transforms.samples.table import (
     Row,
     Table,
     numbered_lines,
-    open_characters,
+    text_pieces,
 )
 
 _LISTS_OF_ROWS = ("instances", "examples")
@@ -43,11 +44,9 @@ def _columns_of(rows: Iterator[Row]) -> list[str]:
 
 
 def _fault(error: Exception) -> str:
-    return (
-        "it is nested too deeply"
-        if isinstance(error, RecursionError)
-        else getattr(error, "msg", str(error))
-    )
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply"
+    return getattr(error, "msg", str(error))
 
 
 class JsonLinesTable(Table):
@@ -56,12 +55,12 @@ class JsonLinesTable(Table):
     unit = "line"
     rows_name_columns = True
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        super().__init__(path, encoding)
         self.columns = _columns_of(self.rows(()))
 
     def rows(self, columns: Sequence[str]) -> Iterator[Row]:
-        for number, line in numbered_lines(self.path):
+        for number, line in numbered_lines(self.path, self.encoding):
             if text := line.strip().removesuffix(","):
                 try:
                     yield _row(number, _DECODER.decode(text))
@@ -72,8 +71,8 @@ class JsonLinesTable(Table):
 class JsonTable(Table):
     """A list of rows, which is streamed, or a map of columns, which is read whole."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        super().__init__(path, encoding)
         self._by_column: dict[str, Any] = {}
         self.columns = _columns_of(self._listed_rows()) or list(self._by_column)
         self.rows_name_columns = not self._by_column
@@ -92,10 +91,8 @@ class JsonTable(Table):
             yield Row(index + 1, {name: self._by_column[name][index] for name in columns})
 
     def _listed_rows(self) -> Iterator[Row]:
-        with open_characters(self.path) as text:
-            scanner = _Scanner(text, self.path)
-            values = self._values(scanner)
-            yield from (_row(number, value) for number, value in enumerate(values, 1))
+        scanner = _Scanner(text_pieces(self.path, self.encoding), self.path)
+        return itertools.starmap(_row, enumerate(self._values(scanner), 1))
 
     def _values(self, scanner: "_Scanner") -> Iterator[Any]:
         if scanner.peek() == "[":
@@ -134,7 +131,8 @@ def _as_columns(members: dict[str, Any]) -> dict[str, Any]:
     if all(
         isinstance(column, dict) and all(map(str.isdigit, column)) for column in members.values()
     ):
-        return {name: list(column.values()) for name, column in members.items()}
+        index = dict.fromkeys(itertools.chain(*members.values()))
+        return {name: list(map(column.get, index)) for name, column in members.items()}
     if not any(isinstance(column, list) for column in members.values()):
         return {name: [value] for name, value in members.items()}
     return members
@@ -143,8 +141,8 @@ def _as_columns(members: dict[str, Any]) -> dict[str, Any]:
 class _Scanner:
     """Walks the outer list or map of a document, holding one of its values at a time."""
 
-    def __init__(self, text: TextIO, path: Path) -> None:
-        self._text, self._path = text, path
+    def __init__(self, pieces: Iterator[str], path: Path) -> None:
+        self._pieces, self._path = pieces, path
         self._buffer, self._at, self._lines_before = "", 0, 0
 
     def error(self, problem: str, at: int | None = None) -> ExportError:
@@ -158,7 +156,7 @@ class _Scanner:
                 f"{self._path} has a row or column that is not JSON, or is longer than the limit "
                 f"of {MAX_ROW_BYTES >> 20} MiB. Save it as .jsonl or .npz."
             )
-        if more := self._text.read(max(1 << 16, held)):
+        if more := "".join(itertools.islice(self._pieces, 1 + held // PIECE_BYTES)):
             self._lines_before += self._buffer.count("\n", 0, self._at)
             self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)

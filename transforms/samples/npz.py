@@ -143,5 +143,4 @@ class NpzTable(Table):
         except ExportError:
             raise
         except _DAMAGE as error:
-            message = f"{self.path} is damaged or cut short ({error}). Save it again."
-            raise ExportError(message) from error
+            raise self.damaged(error) from error

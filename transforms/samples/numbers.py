@@ -1,13 +1,11 @@
 """Numbers as they are written in text, with decimal commas and grouped thousands."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 from export_pipeline.transforms.samples.specs import BadValue
 
-MISSING_TEXT = frozenset(["", "NA", "N/A", "#N/A"])
 _MISSING_NUMBER = frozenset(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"])
 
 _WHOLE = re.compile(r"[-+]?\d{1,40}", re.ASCII)
@@ -22,41 +20,22 @@ _GROUPED = re.compile(
 
 
 def is_missing_number(text: str) -> bool:
-    return text.lower() in _MISSING_NUMBER
+    return text.strip().lower() in _MISSING_NUMBER
 
 
 def looks_numeric(text: str) -> bool:
-    text = text.replace("−", "-")
+    text = text.strip().replace("−", "-")
     return any(form.fullmatch(text) for form in (_POINT, _COMMA, _GROUPED))
 
 
 @dataclass(frozen=True)
 class Notation:
-    """What a file means by `1.234` and by `1,234`: decimals, thousands, or None if unclear."""
+    """What a column means by `1.234` and by `1,234`: decimals, thousands, or None if unclear."""
 
     point: str | None = "decimals"
     comma: str | None = None
-
-    @classmethod
-    def seen_in(cls, cells: Iterable[str], delimiter: str) -> Self:
-        """Goes by those numbers among `cells` that can be read in only one way."""
-        decimal, grouping = set(), set()
-        for cell in cells:
-            if _EITHER.fullmatch(cell):
-                continue
-            if grouped := _GROUPED.fullmatch(cell):
-                grouping.add(grouped["gap"])
-                decimal.update(set(cell) & set(".,") - {grouped["gap"]})
-            elif looks_numeric(cell):
-                decimal.update(set(cell) & set(".,"))
-        if decimal == {","} or (not decimal and "." in grouping):
-            return cls("thousands" if "." in grouping else None, "decimals")
-        if len(decimal) > 1:
-            return cls(None, None)
-        if delimiter == ";" and not decimal and "," not in grouping:
-            return cls(None, "decimals")
-        thousands = "," not in decimal and ("," in grouping or (decimal and delimiter != ";"))
-        return cls("decimals", "thousands" if thousands else None)
+    only_numbers: bool = False
+    """Whether it holds numbers and no text, so that a word such as NA stands for a gap."""
 
     def number(self, text: str) -> int | float | None:
         """The number that `text` spells, or None if it is no number."""
@@ -84,3 +63,39 @@ class Notation:
                 f"({thousands}). Save the file with one decimal mark and no thousands separators"
             )
         return float(decimals) if meaning == "decimals" else int(thousands)
+
+
+def notations(columns: Mapping[str, Sequence[str]], delimiter: str) -> dict[str, Notation]:
+    """Judges each column by those of its own numbers that can be read in only one way.
+
+    Without any, the mark that is usual with the delimiter has decimals. Other columns can put
+    that in doubt, but never settle it: a day written 24.12 says nothing about a weight.
+    """
+    marks = {name: _marks(cells) for name, cells in columns.items()}
+    usual = "," if delimiter == ";" else "."
+    contested = any(decimal - {usual} for decimal, _ in marks.values())
+    found = {}
+    for name, (decimal, grouping) in marks.items():
+        meanings: dict[str, str] = {}
+        if len(decimal) == 1:
+            meanings = dict.fromkeys(grouping | {","}, "thousands")
+            meanings |= dict.fromkeys(decimal, "decimals")
+        elif not decimal and not contested:
+            meanings = {usual: "decimals"}
+        numeric = {looks_numeric(cell) for cell in columns[name] if not is_missing_number(cell)}
+        found[name] = Notation(meanings.get("."), meanings.get(","), numeric == {True})
+    return found
+
+
+def _marks(cells: Sequence[str]) -> tuple[set[str], set[str]]:
+    """The decimal marks that these cells show or imply, and the marks that group their digits."""
+    decimal, grouping = set[str](), set[str]()
+    for cell in map(str.strip, cells):
+        if _EITHER.fullmatch(cell):
+            continue
+        if grouped := _GROUPED.fullmatch(cell):
+            grouping.add(gap := grouped["gap"])
+            decimal |= set(".,") - {gap} if gap in ".," else set(".,") & set(cell)
+        elif looks_numeric(cell):
+            decimal |= set(".,") & set(cell)
+    return decimal, grouping

@@ -8,7 +8,6 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.samples.table import Row, Table, refuse_bomb
 
 _BATCH_BYTES = 1 << 20
@@ -43,5 +42,4 @@ class ParquetTable(Table):
                     page_checksum_verification=True,
                 )
         except (pa.ArrowException, OSError, UnicodeError) as error:
-            message = f"{self.path} is damaged or cut short ({error}). Save it again."
-            raise ExportError(message) from error
+            raise self.damaged(error) from error

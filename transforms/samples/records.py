@@ -67,7 +67,7 @@ class RecordTable(Table):
                 yield record
 
     def _damaged(self, number: int, problem: str) -> ExportError:
-        return ExportError(f"{self.place(number)}: {problem}. Write the file again.")
+        return self.error(number, f"{problem}. Write the file again")
 
 
 def _new_example() -> Any:

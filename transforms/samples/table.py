@@ -8,11 +8,11 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TextIO
+from typing import Any, BinaryIO, NamedTuple
 
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.samples.decoding import decoded
 from export_pipeline.transforms.samples.numbers import Notation
-from export_pipeline.transforms.text import decode
 
 MAX_ROW_BYTES = 64 << 20
 MAX_WHOLE_BYTES = 512 << 20
@@ -21,6 +21,9 @@ MAX_EXPANSION = 200
 PEEKED_ROWS = 200
 UNNAMED = ""
 """The column of a file that holds bare values, such as lines of text."""
+
+# Python's csv module can end a line in CR CR LF on Windows. A CR at the end may await its LF.
+_LINE = re.compile(r"[^\r\n]*+(?:\r{0,2}\n|\r(?!\r?\Z))|.+", re.DOTALL)
 
 
 class Row(NamedTuple):
@@ -36,18 +39,18 @@ class Row(NamedTuple):
 class Table(abc.ABC):
     """A file of rows. Making one reads only as far as it takes to know the columns."""
 
-    columns: list[str]
+    columns: Sequence[str]
     unit = "row"
     """What `Row.line` counts."""
-    notation: Notation | None = None
-    """How numbers are written, in a format whose values are all text."""
     rows_name_columns = False
     """Whether each row names its own, so that `columns` are only those of the first rows."""
     omits_missing = False
     """Whether leaving a column out of a row is this format's way to say that it is missing."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        self.path, self.encoding = path, encoding
+        self.notations: dict[str, Notation] = {}
+        """How each column writes its numbers, in a format whose values are all text."""
 
     @abc.abstractmethod
     def rows(self, columns: Sequence[str]) -> Iterator[Row]:
@@ -64,6 +67,12 @@ class Table(abc.ABC):
     def place(self, line: int) -> str:
         return f"{self.path}, {self.unit} {line}"
 
+    def error(self, line: int, problem: object) -> ExportError:
+        return ExportError(f"{self.place(line)}: {problem}.")
+
+    def damaged(self, error: Exception) -> ExportError:
+        return ExportError(f"{self.path} is damaged or cut short ({error}). Save it again.")
+
     def no_rows(self) -> ExportError:
         return ExportError(f"{self.path} is empty: it has no rows. Give a file with at least one.")
 
@@ -72,7 +81,7 @@ class Table(abc.ABC):
         if (first := next(self.rows(()), None)) is None:
             raise self.no_rows()
         if first.problem:
-            raise ExportError(f"{self.place(first.line)}: {first.problem}.")
+            raise self.error(first.line, first.problem)
 
     def common_length(self, columns: Sequence[str]) -> int:
         """The number of rows, for a format that has `lengths`."""
@@ -128,27 +137,30 @@ def open_bytes(path: Path, gzipped: bool | None = None) -> Iterator[BinaryIO]:
                 return
         with io.BufferedReader(_Gunzipped(path), 1 << 20) as unpacked:
             yield unpacked
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+    except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
         raise ExportError(f"{path} cannot be read: {cause}.") from error
 
 
-@contextlib.contextmanager
-def open_characters(path: Path) -> Iterator[TextIO]:
-    with open_bytes(path) as stream, decode(stream) as text:
-        yield text
+def text_pieces(path: Path, encoding: str | None) -> Iterator[str]:
+    with open_bytes(path) as stream:
+        yield from decoded(stream, path, encoding)
 
 
-def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines of a text file, from 1, without their ends."""
-    with open_characters(path) as text:
-        number = 0
-        while line := text.readline(MAX_ROW_BYTES + 1):
-            number += 1
-            if len(line) > MAX_ROW_BYTES:
-                raise ExportError(
-                    f"{path}, line {number} is longer than the limit of {MAX_ROW_BYTES >> 20} MiB."
-                )
-            # Joined files bring their own byte-order marks, and DOS ends a file with Ctrl-Z.
-            if line != "\x1a":
-                yield number, line.removeprefix("\ufeff").removesuffix("\n")
+def numbered_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
+    """The lines of a text file, from 1, with their ends."""
+    number, rest = 1, ""
+    for piece in text_pieces(path, encoding):
+        rest += piece
+        if "\n" in piece or "\r" in piece:
+            *lines, rest = _LINE.findall(rest)
+            # Joined files bring their own byte-order marks.
+            yield from enumerate((line.removeprefix("\ufeff") for line in lines), number)
+            number += len(lines)
+        if len(rest) > MAX_ROW_BYTES:
+            raise ExportError(
+                f"{path}, line {number} is longer than the limit of {MAX_ROW_BYTES >> 20} MiB."
+            )
+    # DOS ends a file with Ctrl-Z.
+    lines = _LINE.findall(rest.removeprefix("\ufeff").removesuffix("\x1a"))
+    yield from enumerate(lines, number)

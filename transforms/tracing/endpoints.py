@@ -1,6 +1,5 @@
 """Finds the signatures in whatever a builder returned, and traces them."""
 
-import difflib
 import inspect
 import itertools
 from collections.abc import Collection, Mapping
@@ -11,6 +10,7 @@ import tensorflow as tf
 
 from export_pipeline.transforms.compat.keras_types import is_keras
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.text import suggestion
 from export_pipeline.transforms.tracing import keras_models, naming
 from export_pipeline.transforms.tracing.editable import call_flat
 from export_pipeline.transforms.user_code.functions import users_code
@@ -61,8 +61,7 @@ def check_selection(signatures: Mapping[str, str], offered: Collection[str]) -> 
         if not new or new.startswith("__saved_model"):
             raise ExportError(f"{new!r} cannot be a signature's name. Choose another.")
         if old not in offered:
-            close = difflib.get_close_matches(old, offered, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else "Write `new_name: old_name`."
+            hint = suggestion(old, offered, "Write `new_name: old_name`.")
             raise ExportError(
                 f"The source has no signature {old!r}, only {', '.join(sorted(offered))}. {hint}"
             )

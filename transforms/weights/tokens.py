@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.text import bulleted, read_text
+from export_pipeline.transforms.samples.decoding import read_text
+from export_pipeline.transforms.text import bulleted
 
 
 def read_tokens(file: Path) -> list[str]:
