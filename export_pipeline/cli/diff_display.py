@@ -5,8 +5,9 @@ import math
 
 from rich.text import Text
 
-from export_pipeline.cli import sections, terminal
+from export_pipeline.cli import sections
 from export_pipeline.cli.sections import Json, Row, line, literal, table
+from export_pipeline.report import figures
 from export_pipeline.report.figures import counted, number, percent, tensor_change
 
 _SIDES = ("A", "B")
@@ -74,7 +75,7 @@ def _weight(weight: Json) -> Row:
 
 def _asset(asset: Json) -> Row:
     sizes = {side: asset[f"{side.lower()}_bytes"] for side in _SIDES}
-    shown = {side: "" if size is None else terminal.size(size) for side, size in sizes.items()}
+    shown = {side: "" if size is None else figures.size(size) for side, size in sizes.items()}
     return {"file": asset["name"], "change": asset["change"], **shown}
 
 

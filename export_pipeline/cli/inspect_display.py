@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from rich.text import Text
 
-from export_pipeline.cli import sections, terminal
+from export_pipeline.cli import sections
 from export_pipeline.cli.sections import Json, Row, line, literal, paragraph, table
-from export_pipeline.report.figures import counted, number, percent, shape
+from export_pipeline.report import figures
+from export_pipeline.report.figures import counted, number, percent
+from export_pipeline.transforms.shapes import shape_text
 
 _FIGURES = ("size", "min", "max", "mean", "variance", "zeros", "non-finite", "outside fp16")
 _DEAD = {"optimizer": "Optimizer state", "unused": "Other dead weight"}
@@ -14,7 +16,7 @@ _DEAD = {"optimizer": "Optimizer state", "unused": "Other dead weight"}
 
 def print_inspection(model: Json, everything: bool, only_tensors: bool) -> None:
     written = model["written_by"] and f"written by {model['written_by']}"
-    facts = filter(None, (model["format"], written, terminal.size(model["bytes"])))
+    facts = filter(None, (model["format"], written, figures.size(model["bytes"])))
     line(literal(model["path"], "bold"))
     line(literal(", ".join(facts), "dim"))
     if only_tensors:
@@ -51,7 +53,7 @@ def _signature(name: str, signature: Json) -> None:
             "side": literal(side.removesuffix("puts"), "dim"),
             "name": key,
             "dtype": port["dtype"] or "",
-            "shape": shape(port["shape"]) if port["dtype"] else "",
+            "shape": shape_text(port["shape"]) if port["dtype"] else "",
         }
         for side in ("inputs", "outputs")
         for key, port in signature[side].items()
@@ -77,9 +79,9 @@ def _rows(tensor: Json) -> list[Row]:
     dtype, stored = tensor["dtype"], tensor["stored_dtype"]
     whole = {
         "name": tensor["name"],
-        "shape": shape(tensor["shape"]),
+        "shape": shape_text(tensor["shape"]),
         "dtype": dtype if dtype == stored else f"{dtype} as {stored}",
-        "size": terminal.size(tensor["bytes"]),
+        "size": figures.size(tensor["bytes"]),
     }
     rows: list[Row] = [whole | _figures(tensor)]
     for name, part in tensor.get("regions", {}).items():
@@ -88,12 +90,12 @@ def _rows(tensor: Json) -> list[Row]:
     return rows
 
 
-def _figures(figures: Json) -> dict[str, Text]:
+def _figures(part: Json) -> dict[str, Text]:
     def share(name: str, style: str = "") -> Text:
-        return literal(percent(figures[name]) if figures[name] else "", style)
+        return literal(percent(part[name]) if part[name] else "", style)
 
-    overflows = figures["too_large_for_float16"]
-    return {name: literal(number(figures[name])) for name in ("min", "max", "mean", "variance")} | {
+    overflows = part["too_large_for_float16"]
+    return {name: literal(number(part[name])) for name in ("min", "max", "mean", "variance")} | {
         "zeros": share("zeros"),
         "non-finite": share("non_finite", "bold red"),
         "outside fp16": share("outside_float16", "yellow" if overflows else ""),
@@ -109,7 +111,7 @@ def _dead_weight(title: str, tensors: Sequence[Json], everything: bool) -> None:
 
 def _totals(tensors: Sequence[Json]) -> str:
     values, size = (sum(tensor[figure] for tensor in tensors) for figure in ("count", "bytes"))
-    return f"{counted(len(tensors), 'tensor')}, {counted(values, 'value')}, {terminal.size(size)}"
+    return f"{counted(len(tensors), 'tensor')}, {counted(values, 'value')}, {figures.size(size)}"
 
 
 def _lookup_table(found: Json) -> Row:
@@ -122,7 +124,7 @@ def _lookup_table(found: Json) -> Row:
 
 
 def _asset(asset: Json) -> Row:
-    size = literal("missing", "red") if asset["bytes"] is None else terminal.size(asset["bytes"])
+    size = literal("missing", "red") if asset["bytes"] is None else figures.size(asset["bytes"])
     return {"file": asset["name"], "size": size}
 
 
@@ -136,10 +138,10 @@ def _tally(title: str, counts: Mapping[str, int]) -> None:
 def _sizes(model: Json) -> None:
     now = sum(tensor["bytes"] for tensor in (*model["variables"], *model["constants"]))
     rows = [
-        {"precision": name, "size": terminal.size(size), "share": f"{size / now:.0%}"}
+        {"precision": name, "size": figures.size(size), "share": f"{size / now:.0%}"}
         for name, size in model["sizes"].items()
         if now and size
     ]
     how = "" if model["sizes_from"] == "plan" else ", estimated from their shapes"
-    note = f"of the tensors, now {terminal.size(now)}{how}"
+    note = f"of the tensors, now {figures.size(now)}{how}"
     table("Size by precision", note, rows, ["size", "share"], header=False)

@@ -3,6 +3,7 @@
 import argparse
 
 from export_pipeline.cli import terminal
+from export_pipeline.report import figures
 from export_pipeline.versions import VersionStore
 from export_pipeline.versions.store import no_versions
 
@@ -39,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
         return 0
     if pruned:
         verb = "Would delete" if options.dry_run else "Deleted"
-        print(f"{verb} {_named(numbers)} ({terminal.size(freed)}).", end=" ")
+        print(f"{verb} {_named(numbers)} ({figures.size(freed)}).", end=" ")
     else:
         print("Nothing to delete.", end=" ")
     print(f"Keeping {_named(kept)}." if kept else "There are no versions.")

@@ -8,6 +8,7 @@ from typing import Any
 
 from export_pipeline.cli import terminal
 from export_pipeline.plan.result import Result
+from export_pipeline.report import figures
 
 _STYLES = {
     "published": "green",
@@ -64,9 +65,7 @@ def _details(result: Result) -> Iterator[tuple[str, str]]:
 
 def _counts(tracked: dict[str, list[Any]]) -> str:
     found = {kind: len(things) for kind, things in tracked.items() if things}
-    return ", ".join(
-        f"{n} {kind.removesuffix('s') if n == 1 else kind}" for kind, n in found.items()
-    )
+    return ", ".join(figures.counted(n, kind.removesuffix("s")) for kind, n in found.items())
 
 
 def _checked(gate: dict[str, Any]) -> str:
@@ -112,8 +111,8 @@ def _cells(result: Result) -> dict[str, str]:
         "export": result.name,
         "status": result.status,
         "version": "" if result.version is None else str(result.version),
-        "source": terminal.size(before) if before else "",
-        "result": terminal.size(after) if after else "",
+        "source": figures.size(before) if before else "",
+        "result": figures.size(after) if after else "",
         "ratio": f"{after / before:.2f}" if before and after else "",
         "error": _figure(gate.get("max_error"), ".2g"),
         "agreement": _figure(gate.get("min_agreement"), ".4g"),

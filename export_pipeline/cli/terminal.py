@@ -5,13 +5,12 @@ The consoles read no markup, so style text with `text(value, style)`, never with
 
 import contextlib
 import functools
-import json
-import math
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from export_pipeline.isolation.printing import safe as safe
+from export_pipeline.transforms import strict_json
 from export_pipeline.transforms.progress import listening
 
 if TYPE_CHECKING:
@@ -61,17 +60,6 @@ def table(*columns: str, right: tuple[str, ...] = ()) -> "Table":
     return made
 
 
-def size(count: float) -> str:
-    """A number of bytes, such as `134.6 MB`."""
-    if count < 1000:
-        return f"{count:.0f} B"
-    for unit in ("kB", "MB", "GB"):
-        count /= 1000
-        if count < 999.95:
-            return f"{count:.1f} {unit}"
-    return f"{count / 1000:.1f} TB"
-
-
 def print_error(message: object) -> None:
     _print_labelled("error", "bold red", message)
 
@@ -89,18 +77,7 @@ def _print_labelled(label: str, style: str, message: object) -> None:
 
 def print_json(document: Any) -> None:
     """Puts one document on stdout. NaN and infinity, which JSON lacks, become null."""
-    print(json.dumps(_finite(document), indent=2, default=str), flush=True)
-
-
-def _finite(value: Any) -> Any:
-    match value:
-        case float() if not math.isfinite(value):
-            return None
-        case dict():
-            return {key: _finite(item) for key, item in value.items()}
-        case list() | tuple():
-            return [_finite(item) for item in value]
-    return value
+    print(strict_json.dumps(document, indent=2), flush=True)
 
 
 def bars() -> "Progress":

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from export_pipeline.cli import terminal
+from export_pipeline.report import figures
 from export_pipeline.versions import Version, VersionStore
 from export_pipeline.versions.store import no_versions
 
@@ -53,9 +54,9 @@ def _describe(store: VersionStore, version: Version, check: bool) -> dict[str, A
 
 
 def _print_table(rows: list[dict[str, Any]], check: bool) -> None:
-    figures = ("size", "max error", "agreement", "accuracy")
+    measured = ("size", "max error", "agreement", "accuracy")
     table = terminal.table(
-        "version", "published (UTC)", "precision", *figures, "", right=("version", *figures)
+        "version", "published (UTC)", "precision", *measured, "", right=("version", *measured)
     )
     for row in rows:
         gate = row["gate"] or {}
@@ -63,7 +64,7 @@ def _print_table(rows: list[dict[str, Any]], check: bool) -> None:
             row["version"],
             str(row["created"] or "-").replace("T", " ").removesuffix("Z"),
             row["precision"] or "-",
-            terminal.size(row["bytes"]),
+            figures.size(row["bytes"]),
             _figure(gate.get("max_error"), ".2g"),
             _figure(gate.get("min_agreement"), ".2%"),
             _figure((gate.get("accuracy") or {}).get("result"), ".2%"),

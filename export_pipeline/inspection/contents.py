@@ -5,29 +5,17 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
 
 from export_pipeline.transforms.checkpoint.statistics import Chunks
 from export_pipeline.transforms.graph.program import Program
 from export_pipeline.transforms.progress import Progress
+from export_pipeline.transforms.savedmodel.interface import Signature
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.sources.detect import Source
 
 Role = Literal["weight", "optimizer", "unused"]
 """Serving needs a weight. The other two are dead weight."""
-
-
-class TensorInfo(TypedDict):
-    """An input or output of a signature. What a file does not record is None."""
-
-    dtype: str | None
-    shape: list[int | None] | None
-
-
-class Signature(TypedDict):
-    inputs: dict[str, TensorInfo]
-    outputs: dict[str, TensorInfo]
-    method: str
 
 
 @dataclass(frozen=True)

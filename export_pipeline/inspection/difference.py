@@ -11,11 +11,11 @@ from export_pipeline import storage
 from export_pipeline.inspection.architecture import architecture_changes
 from export_pipeline.inspection.contents import Contents, Stored
 from export_pipeline.inspection.graphs import graph_changes
-from export_pipeline.inspection.interfaces import signature_changes
 from export_pipeline.inspection.opening import opened
 from export_pipeline.inspection.pairing import pair_tensors
 from export_pipeline.transforms.checkpoint.statistics import measure_change
 from export_pipeline.transforms.progress import Progress
+from export_pipeline.transforms.savedmodel.interface import signature_changes
 
 _TABLE_PARTS = ("-keys", "-values")
 _UNMEASURED = {"changed_values": None, "max_change": None, "relative_change": None}

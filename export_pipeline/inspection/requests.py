@@ -10,31 +10,32 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from export_pipeline.inspection.contents import Contents, TensorInfo
+from export_pipeline.inspection.contents import Contents
 from export_pipeline.transforms.samples.generated.examples import example_features
 from export_pipeline.transforms.samples.records import serialized_example
+from export_pipeline.transforms.savedmodel.interface import TensorInfo
 
 _MOST_VALUES_WRITTEN_OUT = 64
 _MOST_VALUES_IN_A_FEATURE = 4096
 _REST_TYPES = re.compile(r"float(32|64)|u?int\d+|bool|string")
 
 
-def why_no_request(ports: Mapping[str, TensorInfo]) -> str | None:
+def why_no_request(tensors: Mapping[str, TensorInfo]) -> str | None:
     """Why REST cannot carry these inputs or outputs, if it cannot."""
-    for name, port in ports.items():
-        if port["dtype"] and not _REST_TYPES.fullmatch(port["dtype"]):
-            return f"Serving's REST API cannot carry {name!r}, which is {port['dtype']}."
+    for name, info in tensors.items():
+        if info["dtype"] and not _REST_TYPES.fullmatch(info["dtype"]):
+            return f"Serving's REST API cannot carry {name!r}, which is {info['dtype']}."
     return None
 
 
 def curl_command(contents: Contents, signature: str) -> str:
     """Asks a server on this machine for one row of zeros. A large body is piped in from Python."""
     inputs = contents.signatures[signature]["inputs"]
-    shapes = {name: _one_row(port) for name, port in inputs.items()}
+    shapes = {name: _one_row(info) for name, info in inputs.items()}
     written_out = sum(map(math.prod, shapes.values())) <= _MOST_VALUES_WRITTEN_OUT
     example, fields = _example(contents, signature), []
-    for name, port in inputs.items():
-        value = example or _zero(port, as_json=written_out)
+    for name, info in inputs.items():
+        value = example or _zero(info, as_json=written_out)
         for size in reversed(shapes[name]):
             repeated = size != 1 and not written_out
             value = f"[{value}]*{size}" if repeated else f"[{', '.join([value] * size)}]"
@@ -47,14 +48,14 @@ def curl_command(contents: Contents, signature: str) -> str:
     return f"python3 -c {shlex.quote(script)} | curl {url} -d @-"
 
 
-def _one_row(port: TensorInfo) -> list[int]:
-    return [1] if port["shape"] is None else [1 if size is None else size for size in port["shape"]]
+def _one_row(info: TensorInfo) -> list[int]:
+    return [1] if info["shape"] is None else [1 if size is None else size for size in info["shape"]]
 
 
-def _zero(port: TensorInfo, as_json: bool) -> str:
-    if port["dtype"] == "bool":
+def _zero(info: TensorInfo, as_json: bool) -> str:
+    if info["dtype"] == "bool":
         return "false" if as_json else "False"
-    return '"text"' if port["dtype"] == "string" else "0" if "int" in str(port["dtype"]) else "0.0"
+    return '"text"' if info["dtype"] == "string" else "0" if "int" in str(info["dtype"]) else "0.0"
 
 
 def _example(contents: Contents, signature: str) -> str | None:

@@ -2,18 +2,18 @@
 
 import collections
 import functools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
-from export_pipeline.inspection.contents import Contents, Role, Signature, Stored, TensorInfo
+from export_pipeline.inspection.contents import Contents, Role, Stored
 from export_pipeline.transforms.checkpoint.reader import Checkpoint
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.graph.program import Program, Reach
+from export_pipeline.transforms.savedmodel.interface import interface_of
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.state import read_state
 from export_pipeline.transforms.sources.detect import Source
@@ -26,7 +26,7 @@ def open_saved_model(source: Source) -> Contents:
     kind = "tf.Transform output" if source.kind == "transform" else "SavedModel"
     contents = Contents(source, f"{'TF2' if model.is_tf2 else 'TF1'} {kind}", saved_model=model)
     _add_graph(contents, model.program, model.serving_reach())
-    contents.signatures = {name: _signature(one) for name, one in model.signatures.items()}
+    contents.signatures = interface_of(model)
     folder = model.folder / "assets"
     names = [file.relative_to(folder).as_posix() for file in source.files if folder in file.parents]
     names += [asset.filename for asset in model.assets]
@@ -91,30 +91,3 @@ def _add_graph(contents: Contents, program: Program, within: Reach | None) -> No
     contents.devices = collections.Counter(node.device for node in nodes if node.device)
     if version := program.meta_graph.meta_info_def.tensorflow_version:
         contents.written_by = f"TensorFlow {version}"
-
-
-def _signature(signature: Any) -> Signature:
-    return Signature(
-        inputs=_ports(signature.inputs),
-        outputs=_ports(signature.outputs),
-        method=signature.method_name.removeprefix("tensorflow/serving/"),
-    )
-
-
-def _ports(tensors: Mapping[str, Any]) -> dict[str, TensorInfo]:
-    return {name: _port(tensors[name]) for name in sorted(tensors)}
-
-
-def _port(info: Any) -> TensorInfo:
-    if info.HasField("composite_tensor"):
-        parts = (str(_port(part)["dtype"]) for part in info.composite_tensor.components)
-        return TensorInfo(dtype=f"composite of {', '.join(parts)}", shape=None)
-    dtype = tf.as_dtype(info.dtype).base_dtype.name if info.dtype else None
-    return TensorInfo(
-        dtype=f"sparse {dtype}" if info.HasField("coo_sparse") else dtype,
-        shape=None if info.tensor_shape.unknown_rank else _sizes(info.tensor_shape.dim),
-    )
-
-
-def _sizes(dims: Iterable[Any]) -> list[int | None]:
-    return [dim.size if dim.size >= 0 else None for dim in dims]

@@ -1,8 +1,12 @@
 """Figures as people read them, in the page and in the terminal. A missing one is a dash."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
+
+from rich import filesize
+
+from export_pipeline.transforms.shapes import shape_text
 
 MISSING = "–"
 
@@ -29,10 +33,9 @@ def percent(share: float | None, digits: int = 1) -> str:
     return f"{share:.0%}" if share in (0, 1) else f"{share:.{digits}%}"
 
 
-def shape(sizes: Sequence[int | None] | None) -> str:
-    if sizes is None:
-        return "any shape"
-    return f"[{', '.join('?' if size is None else str(size) for size in sizes)}]"
+def size(count: int | None) -> str:
+    """A number of bytes, such as `134.6 MB`."""
+    return MISSING if count is None else filesize.decimal(count)
 
 
 def counted(count: int, noun: str) -> str:
@@ -44,8 +47,8 @@ def tensor_change(weight: Mapping[str, Any]) -> str:
     old, new = weight["a"], weight["b"]
     if not (old and new):
         sizes = (old or new)["shape"]
-        return f"{weight['change']} {shape(sizes)}" if sizes else weight["change"]
+        return f"{weight['change']} {shape_text(sizes)}" if sizes else weight["change"]
     if old["shape"] != new["shape"]:
-        return f"{shape(old['shape'])} → {shape(new['shape'])}"
+        return f"{shape_text(old['shape'])} → {shape_text(new['shape'])}"
     kind = next((kind for kind in ("dtype", "stored_dtype") if old[kind] != new[kind]), None)
     return f"{old[kind]} → {new[kind]}" if kind else "values"

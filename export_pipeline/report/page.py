@@ -2,7 +2,6 @@
 
 import datetime
 import functools
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,12 @@ from typing import Any
 import jinja2
 
 import export_pipeline
+from export_pipeline import storage
 from export_pipeline.isolation.printing import safe
 from export_pipeline.report import charts, figures
 from export_pipeline.report.summary import Json, Run
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.shapes import shape_text
 
 
 def write_run_report(results: Sequence[Json], path: Path | str) -> None:
@@ -35,17 +36,11 @@ def write_diff_report(diff: Json, path: Path | str) -> None:
 def _write(template: str, path: Path, **context: Any) -> None:
     written = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC")
     page = _environment().get_template(template).render(written=written, **context)
-    draft = path.parent / f".{path.name}.{os.getpid()}"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_text(page, encoding="utf-8")
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
+        storage.write_bytes(path, page.encode())
+    except storage.StorageError as error:
         raise ExportError(
-            f"The report cannot be written to {path}: {error.strerror}. Give another --report."
+            f"The report cannot be written to {error} Give another --report."
         ) from error
 
 
@@ -59,13 +54,13 @@ def _environment() -> jinja2.Environment:
         # Escaping leaves alone the characters that reorder text or cannot be encoded.
         finalize=lambda value: safe(value) if type(value) is str else value,
     )
-    environment.globals["version"] = export_pipeline.__version__
+    environment.globals |= {"size": figures.size, "version": export_pipeline.__version__}
     environment.filters |= {
         "counted": figures.counted,
         "number": figures.number,
         "outline": charts.outline,
         "percent": figures.percent,
-        "shape": figures.shape,
+        "shape": shape_text,
         "tensor_change": figures.tensor_change,
     }
     return environment

@@ -42,7 +42,7 @@ def _entry(blob: Any) -> Entry:
     return Entry(blob.size, blob.updated.timestamp(), blob.md5_hash or f"#{blob.generation}")
 
 
-def _patience() -> dict[str, Any]:
+def _retry_options() -> dict[str, Any]:
     retry = DEFAULT_RETRY.with_timeout(TIMEOUT).with_delay(initial=0.25, maximum=4.0)
     return {"timeout": TIMEOUT, "retry": retry}
 
@@ -74,30 +74,36 @@ class GCS(Bucket):
     def _blob(self, location: str) -> Any:
         return Blob(split_url(location)[2], self._bucket(location))
 
+    @contextlib.contextmanager
+    def _needing_bucket(self, location: str) -> Iterator[None]:
+        """For a request that needs no object, so that only the bucket can be missing."""
+        with self.explaining(location):
+            try:
+                yield
+            except exceptions.NotFound as error:
+                raise no_bucket(location) from error
+
     def listing(
         self, location: str, prefix: str, *, shallow: bool = False
     ) -> Iterator[tuple[str, Entry | None]]:
-        with self.explaining(location):
-            try:
-                blobs = self._bucket(location).list_blobs(
-                    prefix=prefix, delimiter="/" if shallow else None, **_patience()
-                )
-                yield from ((blob.name, _entry(blob)) for blob in blobs)
-                yield from ((folder, None) for folder in blobs.prefixes)
-            except exceptions.NotFound as error:
-                raise no_bucket(location) from error
+        with self._needing_bucket(location):
+            blobs = self._bucket(location).list_blobs(
+                prefix=prefix, delimiter="/" if shallow else None, **_retry_options()
+            )
+            yield from ((blob.name, _entry(blob)) for blob in blobs)
+            yield from ((folder, None) for folder in blobs.prefixes)
 
     def stat(self, location: str) -> Entry | None:
         key = split_url(location)[2]
         if not key or key.endswith("/"):
             return None
         with self.explaining(location):
-            blob = self._bucket(location).get_blob(key, **_patience())
+            blob = self._bucket(location).get_blob(key, **_retry_options())
         return _entry(blob) if blob else None
 
     def read(self, location: str) -> bytes:
         with self.explaining(location):
-            return self._blob(location).download_as_bytes(**_patience())
+            return self._blob(location).download_as_bytes(**_retry_options())
 
     def write(self, location: str, data: bytes) -> None:
         self._put(location, data)
@@ -107,36 +113,31 @@ class GCS(Bucket):
 
     def _put(self, location: str, data: bytes, **condition: int) -> bool:
         kind = mimetypes.guess_type(location)[0] or "application/octet-stream"
-        with self.explaining(location):
+        with self._needing_bucket(location):
             try:
-                self._blob(location).upload_from_string(data, kind, **condition, **_patience())
+                self._blob(location).upload_from_string(data, kind, **condition, **_retry_options())
             except exceptions.PreconditionFailed:
                 if condition:
                     return False
                 raise
-            except exceptions.NotFound as error:
-                raise no_bucket(location) from error
         return True
 
     def download(self, location: str, sink: Sink) -> None:
         with self.explaining(location):
-            self._blob(location).download_to_file(Writer(sink), **_patience())
+            self._blob(location).download_to_file(Writer(sink), **_retry_options())
 
     def upload(self, path: Path, location: str, advance: Advance) -> None:
         blob = self._blob(location)
         blob.chunk_size = _CHUNK
-        with self.explaining(location), _WatchedFile(path, advance) as file:
-            try:
-                blob.upload_from_file(file, size=path.stat().st_size, **_patience())
-            except exceptions.NotFound as error:
-                raise no_bucket(location) from error
+        with self._needing_bucket(location), _WatchedFile(path, advance) as file:
+            blob.upload_from_file(file, size=path.stat().st_size, **_retry_options())
 
     def copy(self, location: str, target: str, advance: Advance) -> None:
         source, copy = self._blob(location), self._blob(target)
         token, before = None, 0
         with self.explaining(location):
             while True:
-                token, done, _ = copy.rewrite(source, token=token, **_patience())
+                token, done, _ = copy.rewrite(source, token=token, **_retry_options())
                 advance(done - before)
                 before = done
                 if not token:
@@ -144,7 +145,7 @@ class GCS(Bucket):
 
     def delete(self, location: str) -> None:
         with self.explaining(location), contextlib.suppress(exceptions.NotFound):
-            self._blob(location).delete(**_patience())
+            self._blob(location).delete(**_retry_options())
 
     def explain(self, error: Exception, location: str) -> StorageError | None:
         if isinstance(error, _SILENCE):

@@ -18,17 +18,17 @@ from export_pipeline.versions.ledger import RECORDS, Ledger
 from export_pipeline.versions.manifest import MANIFEST
 from export_pipeline.versions.workspaces import BucketWorkspaces, LocalWorkspaces, Workspaces
 
-_SEALS = (*MODEL_FILES, "model.keras", "ckpt.index", MANIFEST)
+_MARKERS = (*MODEL_FILES, "model.keras", "ckpt.index", MANIFEST)
 TAKEN = (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR)
 
 
 def commit_marker(names: Collection[str]) -> str:
     """The file that comes last and goes first: without it, no one takes the rest for a model."""
-    return next(name for name in _SEALS if name in names)
+    return next(name for name in _MARKERS if name in names)
 
 
 class VersionFolder(ABC):
-    """A model's folder, with its records and its writers' workspaces."""
+    """A model's base path, with its records and its writers' workspaces."""
 
     def __init__(self, backend: Backend, model_dir: str, workspaces: Workspaces) -> None:
         self.backend, self.model_dir, self.workspaces = backend, model_dir, workspaces
@@ -134,7 +134,7 @@ def _linked(file: Path, target: Path) -> bool:
 
 
 class BucketVersionFolder(VersionFolder):
-    """A bucket has no rename: files are copied on the server, the seal last."""
+    """A bucket has no rename: files are copied on the server, the commit marker last."""
 
     def stage(self, file: Path, location: str, advance: Advance) -> None:
         self.backend.upload(file, location, advance)
@@ -146,8 +146,8 @@ class BucketVersionFolder(VersionFolder):
         self.backend.delete(join(staged, commit_marker(names)))
 
     def install(self, staged: str, names: Collection[str], path: str) -> bool:
-        seal = commit_marker(names)
-        if self.backend.stat(join(path, seal)):
+        marker = commit_marker(names)
+        if self.backend.stat(join(path, marker)):
             return True
         files = self.backend.files(staged)
         transfer = Transfer("publishing", sum(entry.size for entry in files.values()))
@@ -155,13 +155,13 @@ class BucketVersionFolder(VersionFolder):
         def copy(name: str) -> None:
             self.backend.copy(join(staged, name), join(path, name), transfer.advance)
 
-        # Staged files vanish once someone else has finished, so the seal tells how it ended.
+        # Staged files vanish once someone else has finished, so the marker tells how it ended.
         with contextlib.suppress(Missing):
             if files.keys() == set(names):
-                transfer.each(copy, files.keys() - {seal})
-                copy(seal)
+                transfer.each(copy, files.keys() - {marker})
+                copy(marker)
                 return True
-        return self.backend.stat(join(path, seal)) is not None
+        return self.backend.stat(join(path, marker)) is not None
 
     def withdraw(self, path: str, workspace: str) -> None:
         self._wipe(path)
@@ -171,8 +171,8 @@ class BucketVersionFolder(VersionFolder):
         self.backend.abort_uploads(path)
 
     def _wipe(self, path: str) -> None:
-        for seal in _SEALS:
-            self.backend.delete(join(path, seal))
+        for marker in _MARKERS:
+            self.backend.delete(join(path, marker))
         self.backend.remove_tree(path)
         self.backend.delete(path)
 

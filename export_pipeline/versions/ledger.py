@@ -2,7 +2,7 @@
 
 tries/EXPORT.K   the K-th number that an export tried, so that its retries try the same ones
 claims/N         who owns number N
-endings/N        why version N is not there: it was pruned, or never finished
+endings/N        a tombstone: why version N is not there: it was pruned, or never finished
 holds/SOURCE     a source that was rolled back; the only record that is ever deleted
 """
 
@@ -52,7 +52,7 @@ class Claim(Document):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ending(Document):
+class Tombstone(Document):
     cause: Literal["pruned", "abandoned"]
 
 
@@ -107,11 +107,11 @@ class Ledger:
             if (claim := self.claim_on(tried.number)) and claim.export == export:
                 yield tried.number, claim
 
-    def ending_of(self, number: int) -> Ending | None:
-        return self._read(Ending, f"endings/{number}")
+    def tombstone_of(self, number: int) -> Tombstone | None:
+        return self._read(Tombstone, f"endings/{number}")
 
-    def end(self, number: int, ending: Ending, scratch: str) -> Ending:
-        return self._decide(f"endings/{number}", ending, scratch)
+    def mark_gone(self, number: int, tombstone: Tombstone, scratch: str) -> Tombstone:
+        return self._decide(f"endings/{number}", tombstone, scratch)
 
     def hold_on(self, source_key: str) -> Hold | None:
         return self._read(Hold, f"holds/{short_name(source_key)}")

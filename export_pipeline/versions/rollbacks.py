@@ -35,10 +35,10 @@ def chosen(versions: list[Version], number: int, check: Check) -> Version:
 
 
 def hold_sources(
-    home: VersionFolder, workspace: str, versions: list[Version], target: Version
+    base: VersionFolder, workspace: str, versions: list[Version], target: Version
 ) -> None:
     """Holds the source of every version after the target, deleted ones too."""
-    ledger = home.ledger
+    ledger = base.ledger
     later = [number for number in ledger.claimed() if number > target.number]
     claims = zip(later, in_parallel(ledger.claim_on, later), strict=True)
     sources = {n: claim.source_key for n, claim in claims if claim and not _abandoned(ledger, n)}
@@ -54,14 +54,14 @@ def hold_sources(
     for number, source_key in sorted(sources.items(), reverse=True):
         if source_key and source_key != free:
             hold = Hold(source_key=source_key, version=number, to=target.number)
-            ledger.hold(hold, home.workspaces.path(workspace))
+            ledger.hold(hold, base.workspaces.path(workspace))
     if free:
         ledger.release(free)
 
 
 def _abandoned(ledger: Ledger, number: int) -> bool:
-    ending = ledger.ending_of(number)
-    return ending is not None and ending.cause == "abandoned"
+    tombstone = ledger.tombstone_of(number)
+    return tombstone is not None and tombstone.cause == "abandoned"
 
 
 def _listed(versions: list[Version]) -> str:

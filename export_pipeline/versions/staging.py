@@ -15,10 +15,10 @@ from export_pipeline.versions.version import Version
 
 
 def stage_folder(
-    home: VersionFolder, workspace: str, folder: Path, manifest: Manifest
+    base: VersionFolder, workspace: str, folder: Path, manifest: Manifest
 ) -> dict[str, str]:
     """Stages a local folder and its manifest. Returns the files' tags."""
-    staged = home.staged(workspace)
+    staged = base.staged(workspace)
     sizes = {name: entry.size for name, entry in DISK.files(str(folder)).items()}
     sizes.pop(MANIFEST, None)  # A source that we published brings its old one along.
     if not sizes:
@@ -32,40 +32,40 @@ def stage_folder(
     # Side by side, the checksums are done while the disk or the network is still writing.
     jobs: list[Callable[[], None]] = []
     for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
-        jobs.append(partial(home.stage, folder / name, join(staged, name), transfer.advance))
+        jobs.append(partial(base.stage, folder / name, join(staged, name), transfer.advance))
         jobs.append(partial(add_up, name))
     transfer.each(lambda job: job(), jobs)
 
     files = {name: FileCheck(bytes=size, sha256=sums[name]) for name, size in sizes.items()}
     data = replace(manifest, files=files).to_bytes()
-    home.backend.write(join(staged, MANIFEST), data)
-    return _completed(home, str(folder), staged, sizes | {MANIFEST: len(data)})
+    base.backend.write(join(staged, MANIFEST), data)
+    return _completed(base, str(folder), staged, sizes | {MANIFEST: len(data)})
 
 
-def stage_version(home: VersionFolder, workspace: str, version: Version) -> dict[str, str]:
+def stage_version(base: VersionFolder, workspace: str, version: Version) -> dict[str, str]:
     """Stages a copy of a published version, byte for byte. Returns the files' tags."""
-    staged = home.staged(workspace)
-    sizes = {name: entry.size for name, entry in home.backend.files(version.path).items()}
+    staged = base.staged(workspace)
+    sizes = {name: entry.size for name, entry in base.backend.files(version.path).items()}
     if sum(sizes.values()) != version.bytes:
         raise ExportError(f"{version.path} changed or was pruned while it was being read.")
     transfer = Transfer("copying", version.bytes)
 
     def copy(name: str) -> None:
         # Never a link: damage to one version must not reach another.
-        home.backend.copy(join(version.path, name), join(staged, name), transfer.advance)
+        base.backend.copy(join(version.path, name), join(staged, name), transfer.advance)
 
     transfer.each(copy, sizes)
-    return _completed(home, version.path, staged, sizes)
+    return _completed(base, version.path, staged, sizes)
 
 
 def _completed(
-    home: VersionFolder, source: str, staged: str, sizes: dict[str, int]
+    base: VersionFolder, source: str, staged: str, sizes: dict[str, int]
 ) -> dict[str, str]:
-    home.complete(source, staged)
-    found = home.backend.files(staged)
+    base.complete(source, staged)
+    found = base.backend.files(staged)
     if {name: entry.size for name, entry in found.items()} != sizes:
         raise ExportError(
-            f"{home.model_dir}: the files changed while they were being stored, so nothing was "
+            f"{base.model_dir}: the files changed while they were being stored, so nothing was "
             "published. Run again."
         )
     return {name: entry.tag for name, entry in found.items()}

@@ -27,21 +27,21 @@ class VersionStore:
 
     def __init__(self, model_dir: AnyLocation) -> None:
         self.model_dir = absolute(model_dir)
-        self._home = version_folder(self.model_dir)
-        self._ledger = self._home.ledger
+        self._base = version_folder(self.model_dir)
+        self._ledger = self._base.ledger
 
     def exists(self) -> bool:
         """Whether there is, or once was, a version here."""
-        return bool(protocol.used_numbers(self._home))
+        return bool(protocol.used_numbers(self._base))
 
     def versions(self) -> list[Version]:
         """Lowest first, damaged ones too, but not those that are on their way in or out."""
-        found = in_parallel(self._visible, self._home.numbered())
+        found = in_parallel(self._visible, self._base.numbered())
         return [version for version in found if version]
 
     def newest(self) -> Version | None:
         """The version that a server would load, whatever its state."""
-        return next(filter(None, map(self._visible, reversed(self._home.numbered()))), None)
+        return next(filter(None, map(self._visible, reversed(self._base.numbered()))), None)
 
     def check(self, version: Version, *, thorough: bool = False) -> list[str]:
         """All that is wrong with a version's files. Without a manifest, only names are checked.
@@ -49,21 +49,21 @@ class VersionStore:
         Unless `thorough`, a bucket's own checksums spare the download of files that it vouches for.
         """
         claim = self._ledger.claim_on(version.number)
-        now = read_version(self._home.backend, version.number, version.path, claim)
+        now = read_version(self._base.backend, version.number, version.path, claim)
         good_tags = claim.tags if claim and not thorough else {}
-        return [*now.problems, *changed_files(self._home.backend, now, good_tags)]
+        return [*now.problems, *changed_files(self._base.backend, now, good_tags)]
 
     def check_number(self, number: int) -> str | None:
         """Refuses a user's number that is taken. Returns a warning if servers would ignore it."""
         if not 0 <= number <= HIGHEST_VERSION:
             raise ExportError(f"version_number must be from 0 to {HIGHEST_VERSION}, not {number}.")
-        if number in protocol.used_numbers(self._home):
-            raise protocol.number_taken(self._home, number)
+        if number in protocol.used_numbers(self._base):
+            raise protocol.number_taken(self._base, number)
         return self.warning_for(number)
 
     def warning_for(self, number: int) -> str | None:
         """Says so if a server would pass over this number."""
-        highest = max((found for found, _ in self._home.numbered()), default=number)
+        highest = max((found for found, _ in self._base.numbered()), default=number)
         if highest <= number:
             return None
         return (
@@ -105,17 +105,17 @@ class VersionStore:
         else:
             target = rollbacks.chosen(versions, to, self.check)
         export = short_name(uuid.uuid4().hex)
-        with without_workspace_paths(), self._home.workspaces.open(export) as workspace:
+        with without_workspace_paths(), self._base.workspaces.open(export) as workspace:
             claim = Claim(
                 export=export,
                 workspace=workspace,
-                tags=stage_version(self._home, workspace, target),
+                tags=stage_version(self._base, workspace, target),
                 source_key=target.manifest.source_key if target.manifest else None,
                 restores=target.origin,
             )
             # Holds first: no crash may leave a rollback that the next export undoes.
-            rollbacks.hold_sources(self._home, workspace, versions, target)
-            number = protocol.commit(self._home, claim)
+            rollbacks.hold_sources(self._base, workspace, versions, target)
+            number = protocol.commit(self._base, claim)
         return self._read(number, str(number))
 
     def held(self, source_key: str) -> Hold | None:
@@ -146,16 +146,16 @@ class VersionStore:
         if doomed and spare not in kept:
             last_good = next((v for v in reversed(versions) if not self.check(v)), None)
             doomed = [version for version in doomed if last_good and version is not last_good]
-        tasks = self._home.workspaces.tasks()
+        tasks = self._base.workspaces.tasks()
         doomed = [version for version in doomed if not self._in_use(version.number, tasks)]
         if not dry_run:
             for version in doomed:
-                protocol.remove(self._home, version.number, version.path.rpartition("/")[2])
+                protocol.remove(self._base, version.number, version.path.rpartition("/")[2])
         return doomed
 
     def recover(self) -> None:
         """Finishes or clears away what crashed writers left. Live writers' files stay untouched."""
-        protocol.recover(self._home)
+        protocol.recover(self._base)
         if not is_remote(self.model_dir):
             beside, task = self._beside()
             for name in beside.names():
@@ -165,17 +165,17 @@ class VersionStore:
                             beside.remove(name)
 
     def _publish(self, folder: Path, manifest: Manifest, export: str, number: int | None) -> int:
-        with self._home.workspaces.open(export) as workspace:
-            earlier = protocol.finish(self._home, export, workspace)
+        with self._base.workspaces.open(export) as workspace:
+            earlier = protocol.finish(self._base, export, workspace)
             if earlier is not None:
                 return earlier
             claim = Claim(
                 export=export,
                 workspace=workspace,
-                tags=stage_folder(self._home, workspace, folder, manifest),
+                tags=stage_folder(self._base, workspace, folder, manifest),
                 source_key=manifest.source_key,
             )
-            return protocol.commit(self._home, claim, number)
+            return protocol.commit(self._base, claim, number)
 
     def _publish_first(
         self, folder: Path, manifest: Manifest, export: str, number: int | None
@@ -204,18 +204,18 @@ class VersionStore:
 
     def _read(self, number: int, name: str) -> Version:
         path = join(self.model_dir, name)
-        return read_version(self._home.backend, number, path, self._ledger.claim_on(number))
+        return read_version(self._base.backend, number, path, self._ledger.claim_on(number))
 
     def _visible(self, numbered: tuple[int, str]) -> Version | None:
         number, name = numbered
         version = self._read(number, name)
         if not version.problems:
             return version
-        tasks = self._home.workspaces.tasks()
+        tasks = self._base.workspaces.tasks()
         if name in protocol.being_removed(tasks) or self._in_use(number, tasks):
             return None
         # Its writer, or its pruner, may have finished only just now.
-        return self._read(number, name) if numbered in self._home.numbered() else None
+        return self._read(number, name) if numbered in self._base.numbered() else None
 
     def _in_use(self, number: int, tasks: set[str]) -> bool:
         claim = self._ledger.claim_on(number) if tasks else None

@@ -94,9 +94,9 @@ def _against_manifest(files: dict[str, Entry], manifest: Manifest) -> list[str]:
         elif files[name].size != expected["bytes"]:
             problems.append(f"{name} has {files[name].size} bytes, not {expected['bytes']}")
     # File managers and NFS leave hidden files behind, which no loader reads.
-    strangers = sorted(files.keys() - manifest.files.keys() - {MANIFEST})
+    foreign = sorted(files.keys() - manifest.files.keys() - {MANIFEST})
     return problems + [
-        f"{name} is not in the manifest" for name in strangers if "/." not in f"/{name}"
+        f"{name} is not in the manifest" for name in foreign if "/." not in f"/{name}"
     ]
 
 

@@ -90,9 +90,11 @@ def test_a_result_that_is_wrong_only_in_python_is_refused(tmp_path):
 def test_a_changed_interface_is_refused(double, tmp_path):
     fixed = traced(lambda x: {"y": x * 2}, tf.TensorSpec([4], name="x"))
     result = save(tmp_path, {"predict": fixed})
-    assert "signatures ['predict'], not ['serving_default']" in failure_of(double, result)
+    failure = failure_of(double, result)
+    assert "Signature predict: added." in failure
+    assert "Signature serving_default: removed." in failure
     failure = failure_of(double, result, signatures={"predict": "serving_default"})
-    assert failure == "'x' of predict is float32 [4], not float32 [?]."
+    assert failure == "Signature predict: input 'x' was float32 [?], and is float32 [4]."
 
 
 def test_what_the_source_cannot_do_in_python_is_not_demanded(tmp_path):

@@ -113,3 +113,17 @@ def test_python_numbers_ragged_outputs_and_variables():
     assert_parity(outputs(3), outputs(3), VALUES)
     with pytest.raises(AssertionError, match=r"'output_1\.values'"):
         assert_parity(outputs(3), outputs(4), VALUES)
+
+
+def test_a_loaded_model_takes_its_arguments_by_name_or_in_order(tmp_path):
+    class Subtract(tf.Module):
+        @tf.function(input_signature=[X, tf.TensorSpec([None], name="y")])
+        def __call__(self, x, y):
+            return x - y
+
+    module = Subtract()
+    tf.saved_model.save(module, str(tmp_path), signatures=module.__call__)
+    loaded, ones = tf.saved_model.load(str(tmp_path)), np.ones_like(VALUES)
+    for target in (module, tmp_path, loaded.signatures["serving_default"]):
+        for batch in ({"y": ones, "x": VALUES}, (VALUES, ones)):
+            assert_parity(lambda x, y: x - y, target, batch)

@@ -8,9 +8,9 @@ import tf_keras
 
 from export_pipeline import storage
 from export_pipeline.inspection.difference import diff_models
-from export_pipeline.inspection.interfaces import signature_changes
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.precision.port import port_model
+from export_pipeline.transforms.savedmodel.interface import signature_changes
 from tests.inspection.models import KERNEL, WORDS, classifier, save_scorer
 
 PARTS = ("weights", "signatures", "graph", "ops", "assets")

@@ -37,7 +37,7 @@ def test_what_people_read(disk):
     for cell in (
         version.created[:10],
         "[red]",
-        f"{version.bytes} B",
+        f"{version.bytes} bytes",
         "0.00042",
         "99.50%",
         "91.06%",

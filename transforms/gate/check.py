@@ -7,7 +7,6 @@ from pathlib import Path
 
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.compare import Verdict, compare
-from export_pipeline.transforms.gate.interface import interface_changes
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.live import LiveAnswers
 from export_pipeline.transforms.gate.report import Latency, Report
@@ -25,6 +24,7 @@ from export_pipeline.transforms.runtime.runner import (
 from export_pipeline.transforms.runtime.views import OUT_OF_REACH
 from export_pipeline.transforms.samples.calls import Samples, plan_calls
 from export_pipeline.transforms.savedmodel.endpoints import endpoints
+from export_pipeline.transforms.savedmodel.interface import interface_of, signature_changes
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class _Check:
         with ModelRunner.result(
             trial.result, trial.soft_placement, _paths_in(self._calls)
         ) as result:
-            report.failures += interface_changes(source.model, result.model, source.signatures)
+            report.failures += _interface_changes(source, result)
             steps = (self._run_source, self._run_cpp, self._run_python, self._run_unedited)
             for step in steps:
                 if not report.failures:
@@ -269,3 +269,14 @@ def _paths_in(calls: Sequence[Call]) -> list[str]:
     named = [a for a in texts if a.size and os.path.isfile(a.flat[0])]  # noqa: PTH113
     paths = [path for array in named for path in array.flat]
     return [os.fsdecode(os.path.commonprefix(paths))] if paths else []  # noqa: RUF071
+
+
+def _interface_changes(source: ModelRunner, result: ModelRunner) -> list[str]:
+    """A result may differ in nothing, even where clients would not notice."""
+    held, new = (interface_of(side.model, dense=True) for side in (source, result))
+    old = {name: held[old_name] for name, old_name in source.signatures.items()}
+    for signature in (*old.values(), *new.values()):
+        signature["method"] = "predict"  # The gate calls every signature that way.
+        for output in signature["outputs"].values():
+            output["shape"] = None  # It is only what was inferred; real shapes are compared.
+    return [f"Signature {c['signature']}: {c['change']}." for c in signature_changes(old, new)]

@@ -13,6 +13,7 @@ import tensorflow as tf
 from export_pipeline.transforms.compat.keras_types import is_keras
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.tracing.paths import is_sharded
+from export_pipeline.transforms.traversal import reachable
 
 _Types = tuple[type, ...]
 _LIBRARIES = {"builtins", "keras", "numpy", "tensorflow", "tf_keras"}
@@ -118,15 +119,8 @@ def _kind(value: Any) -> str:
 
 def _matters(value: Any, leaves: _Types) -> bool:
     """Whether `value` is or holds a module or a leaf. Other state is free to differ."""
-    waiting, seen = [value], {}
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, (*leaves, tf.Module, keras.Layer)):
-            return True
-        if id(value) not in seen:
-            seen[id(value)] = value
-            waiting += [child for _, child in _children(value, leaves).values()]
-    return False
+    held = reachable([value], lambda one: (x for _, x in _children(one, leaves).values()), id)
+    return any(isinstance(one, (*leaves, tf.Module, keras.Layer)) for one in held)
 
 
 def _children(value: Any, leaves: _Types) -> dict[tuple[str, Any], tuple[_Route, Any]]:
@@ -174,7 +168,7 @@ def _layer_attributes(layer: Any, leaves: _Types) -> Iterator[tuple[str, _Route,
 
 def _names_in_own_code(cls: type) -> set[str]:
     """The attribute names that the user's methods mention, as opposed to those of Keras."""
-    members = (m for base in cls.__mro__ if not _from_library(base) for m in vars(base).values())
+    members = (m for base in cls.__mro__ if not from_library(base) for m in vars(base).values())
     methods = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
     return {name for method in methods for name in method.__code__.co_names}
 
@@ -184,7 +178,7 @@ def _has_own_state(value: Any) -> bool:
     if isinstance(value, tf.Variable | keras.Variable) or inspect.isclass(value):
         return False
     is_module = isinstance(value, tf.__internal__.tracking.AutoTrackable)
-    return is_module or not _from_library(type(value))
+    return is_module or not from_library(type(value))
 
 
 def _is_sequence(value: Any) -> bool:
@@ -195,8 +189,9 @@ def _is_training_aid(value: Any) -> bool:
     return any(is_keras(value, name) for name in _TRAINING_AIDS)
 
 
-def _from_library(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] in _LIBRARIES
+def from_library(code: Any) -> bool:
+    """Whether a class or a function is not the user's own."""
+    return (code.__module__ or "").partition(".")[0] in _LIBRARIES
 
 
 def _step_text(step: tuple[str, Any]) -> str:

@@ -1,19 +1,19 @@
 """The gate as a test helper."""
 
 import copy
-import inspect
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from export_pipeline.transforms.compat.keras_types import is_keras
 from export_pipeline.transforms.gate import measures
 from export_pipeline.transforms.gate.compare import compare
 from export_pipeline.transforms.gate.limits import Limit, Limits
+from export_pipeline.transforms.live.calling import LiveModel
 from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.runtime.loaders import dense_arrays
 from export_pipeline.transforms.samples.feeds import read_batches
@@ -52,10 +52,10 @@ def assert_parity(
     __tracebackhide__ = True
     if max_accuracy_drop is not None and not label:
         raise ValueError("max_accuracy_drop needs a label.")
-    functions = _function_of(source), _function_of(target)
+    models = LiveModel(source), LiveModel(target)
     calls, wanted, got = [], [], []
-    for batch, labels in _batches(samples, label, functions):
-        before, after = _aligned(*(_answer(function, batch) for function in functions))
+    for batch, labels in _batches(samples, label, models):
+        before, after = _aligned(*(_named(model.call(_fresh(batch))) for model in models))
         calls.append(Call("", {}, labels))
         wanted.append(before)
         got.append(after)
@@ -65,7 +65,7 @@ def assert_parity(
     is_elementwise = atol is not None or rtol is not None
     limits = Limits(max_error, min_agreement, max_accuracy_drop)
     if is_elementwise:
-        limits = Limits(max_error, min_agreement, max_accuracy_drop, default_error=math.inf)
+        limits = replace(limits, default_error=math.inf)
     limits.check_names(("", name) for name in wanted[0])
     verdict = compare(calls, wanted, got, limits)
     failures = verdict.failures
@@ -79,48 +79,12 @@ def assert_parity(
         raise AssertionError("\n  ".join(["The target does not answer as the source:", *failures]))
 
 
-def _function_of(model: Any) -> Callable[..., Any]:
-    if isinstance(model, str | os.PathLike):
-        model = tf.saved_model.load(os.fspath(model))
-    if callable(model):
-        return model
-    functions = dict(getattr(model, "signatures", {})) or {
-        name: value
-        for name, value in inspect.getmembers_static(model)
-        if isinstance(value, tf.types.experimental.PolymorphicFunction)
-    }
-    name = "serving_default" if "serving_default" in functions else None
-    if not name and len(functions) != 1:
-        raise TypeError(
-            f"{type(model).__name__} is not callable and has {len(functions)} functions "
-            f"{sorted(functions)}. Pass the one to compare."
-        )
-    name = name or next(iter(functions))
-    is_signature = name in getattr(model, "signatures", {})
-    return _Signature(model, name) if is_signature else getattr(model, name)
-
-
-class _Signature:
-    """Keeps the loaded model alive, without which its signature loses its variables."""
-
-    def __init__(self, model: Any, name: str) -> None:
-        self._model, self._function = model, model.signatures[name]
-        self.specs: dict[str, tf.TensorSpec] = self._function.structured_input_signature[1]
-
-    def __call__(self, *values: Any, **named: Any) -> Any:
-        named |= dict(zip(self.specs, values, strict=False))
-        dtypes = {name: spec.dtype for name, spec in self.specs.items()}
-        return self._function(
-            **{k: tf.convert_to_tensor(v, dtypes.get(k)) for k, v in named.items()}
-        )
-
-
 def _batches(
-    samples: Any, label: str | None, functions: Sequence[Any]
+    samples: Any, label: str | None, models: Sequence[LiveModel]
 ) -> Iterator[tuple[Any, Any]]:
     """Each batch of inputs, with its labels or None."""
     if isinstance(samples, str | os.PathLike):
-        yield from _file_batches(os.fspath(samples), label, functions)
+        yield from _file_batches(os.fspath(samples), label, models)
         return
     if isinstance(samples, list):
         # A list of numbers, texts or lists is one array, written out.
@@ -138,49 +102,22 @@ def _batches(
 
 
 def _file_batches(
-    path: str, label: str | None, functions: Sequence[Any]
+    path: str, label: str | None, models: Sequence[LiveModel]
 ) -> Iterator[tuple[Any, Any]]:
-    if specs := _specs_of(functions[0]) or _specs_of(functions[1]):
+    if known := models[0].specs or models[1].specs:
+        specs = {name: _input_spec(tensor) for name, tensor in known.items()}
         yield from ((batch.inputs, batch.labels) for batch in read_batches(path, specs, label))
     elif path.lower().endswith(".npz"):
         with np.load(path) as arrays:
-            yield from _batches(dict(arrays), label, functions)
+            yield from _batches(dict(arrays), label, models)
     else:
         raise ValueError(f"Neither model has an input signature by which to read {path}.")
 
 
-def _specs_of(function: Any) -> dict[str, InputSpec]:
-    """The inputs of a signature, a `tf.function` or a Keras model; empty if they are unknown."""
-    if isinstance(function, _Signature):
-        named = function.specs
-    elif is_keras(function, "Layer"):
-        named = {one.name: one for one in getattr(function, "inputs", None) or ()}
-    else:
-        traced = function if hasattr(function, "input_signature") else function.__call__
-        specs = getattr(traced, "input_signature", None) or ()
-        is_flat = specs and all(isinstance(spec, tf.TensorSpec) for spec in specs)
-        names = inspect.signature(traced).parameters if is_flat else ()
-        named = dict(zip(names, specs, strict=False))
-    return {
-        name: InputSpec(
-            np.dtype(tf.as_dtype(one.dtype).as_numpy_dtype),
-            None if (shape := tf.TensorShape(one.shape)).rank is None else tuple(shape.as_list()),
-        )
-        for name, one in named.items()
-    }
-
-
-def _answer(function: Callable[..., Any], batch: Any) -> Arrays:
-    batch = _fresh(batch)
-    if isinstance(batch, tuple):
-        outputs = function(list(batch)) if is_keras(function, "Layer") else function(*batch)
-    elif not isinstance(batch, Mapping):
-        outputs = function(batch)
-    elif is_keras(function, "Layer"):
-        outputs = function(next(iter(batch.values())) if len(batch) == 1 else batch)
-    else:
-        outputs = function(**batch) if _takes(function, batch) else function(batch)
-    return _named(outputs)
+def _input_spec(tensor: Any) -> InputSpec:
+    shape = tf.TensorShape(tensor.shape)
+    sizes = None if shape.rank is None else tuple(shape.as_list())
+    return InputSpec(np.dtype(tf.as_dtype(tensor.dtype).as_numpy_dtype), sizes)
 
 
 def _fresh(batch: Any) -> Any:
@@ -193,15 +130,6 @@ def _fresh(batch: Any) -> Any:
         array = np.array(batch)
         return array.astype(np.float32) if array.dtype == np.float64 else array
     return copy.copy(batch) if isinstance(batch, np.ndarray) else batch
-
-
-def _takes(function: Callable[..., Any], named: Mapping[str, Any]) -> bool:
-    """Whether these are the function's arguments, rather than its one argument."""
-    try:
-        inspect.signature(function).bind(**named)
-    except (TypeError, ValueError):
-        return False
-    return True
 
 
 def _named(outputs: Any) -> Arrays:

@@ -13,11 +13,13 @@ import keras
 import tensorflow as tf
 
 from export_pipeline.transforms.compat.keras_types import is_keras
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.errors import ExportError, brief
 from export_pipeline.transforms.live import optimizers
+from export_pipeline.transforms.live.compare import from_library
 from export_pipeline.transforms.live.transfer import copy_pairs, optimizer_pairs
+from export_pipeline.transforms.precisions import precisions_for
 
-POLICIES = ("float32", "mixed_float16", "mixed_bfloat16")
+POLICIES = precisions_for("keras")
 _NARROW = ("mixed_float16", "mixed_bfloat16", "float16", "bfloat16")
 _PINNED = "_pinned_to_float32"
 
@@ -191,7 +193,7 @@ def _rebuilt(model: Any, policies: list[str]) -> Any:
         except (TypeError, ValueError, NotImplementedError, AttributeError) as error:
             raise ExportError(
                 f"{model.name} cannot be rebuilt from its config. Custom layers need a get_config "
-                f"that returns their arguments, and must accept dtype. Keras says: {_cause(error)}"
+                f"that returns their arguments, and must accept dtype. Keras says: {brief(error)}"
             ) from error
     if len(all_layers(copy)) != len(layers) or len(copy.weights) != len(model.weights):
         raise ExportError(
@@ -199,11 +201,6 @@ def _rebuilt(model: Any, policies: list[str]) -> Any:
             "Give its custom layers a get_config, and a build that makes their weights."
         )
     return copy
-
-
-def _cause(error: BaseException) -> str:
-    """Keras quotes the whole config at each level; only the innermost message helps."""
-    return _cause(error.__context__) if error.__context__ else str(error)[:500]
 
 
 def _custom_objects(model: Any) -> dict[str, Any]:
@@ -214,8 +211,7 @@ def _custom_objects(model: Any) -> dict[str, Any]:
     held += [optimizer, getattr(optimizer, "_learning_rate", None)]
     held += tf.nest.flatten(_compile_arguments(model))
     named = [x if inspect.isfunction(x) else type(x) for x in held if callable(x) or x is optimizer]
-    libraries = ("builtins", "keras", "tf_keras", "tensorflow")
-    return {x.__name__: x for x in named if (x.__module__ or "").partition(".")[0] not in libraries}
+    return {x.__name__: x for x in named if not from_library(x)}
 
 
 def _widen_outputs(model: Any, copy: Any) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.samples.specs import shape_text
 from export_pipeline.transforms.samples.table import find_column
+from export_pipeline.transforms.shapes import shape_text
 from export_pipeline.transforms.text import listing, suggestion
 from export_pipeline.transforms.tracing import naming
 

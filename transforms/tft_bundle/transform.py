@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.runtime.loaders import brief
+from export_pipeline.transforms.errors import ExportError, brief
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.tracing.editable import call_flat
+from export_pipeline.transforms.traversal import reachable
 
 Features = Mapping[str, Any]
 """Dense, sparse or ragged tensors, by name."""
@@ -104,21 +104,12 @@ def _tf2_function(saved: Any) -> tuple[Any, dict[str, Any]]:
 
 def _ancestors(operations: Iterable[tf.Operation]) -> set[tf.Operation]:
     """Through values only: a tf.function ties every output to every look-up by control edges."""
-    found = set(waiting := list(operations))
-    while waiting:
-        parents = {tensor.op for tensor in waiting.pop().inputs} - found
-        found |= parents
-        waiting += parents
-    return found
+    return set(reachable(operations, lambda op: (tensor.op for tensor in op.inputs)))
 
 
 def _without_descendants(graph: tf.Graph, roots: list[tf.Operation]) -> Any:
     """The graph's definition, less every op that takes a value from `roots`."""
-    dropped = set(waiting := list(roots))
-    while waiting:
-        children = {op for out in waiting.pop().outputs for op in out.consumers()} - dropped
-        dropped |= children
-        waiting += children
+    dropped = reachable(roots, lambda op: (use for out in op.outputs for use in out.consumers()))
     names, definition = {op.name for op in dropped}, graph.as_graph_def()
     nodes = [node for node in definition.node if node.name not in names]
     for node in nodes:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-import tensorflow as tf
 
 from export_pipeline.transforms.gate.measures import is_float, widened
 from export_pipeline.transforms.runtime.call import Call
@@ -14,6 +13,7 @@ from export_pipeline.transforms.runtime.runner import ModelRunner
 from export_pipeline.transforms.samples.calls import plan_calls
 from export_pipeline.transforms.samples.generated.examples import example_features
 from export_pipeline.transforms.savedmodel.endpoints import Arrays
+from export_pipeline.transforms.weights.new_tokens import is_integer, stray_token, with_words
 from export_pipeline.transforms.weights.tokens import Change
 
 _LIMIT = 1e-4
@@ -26,19 +26,36 @@ _Requests = list[tuple[Arrays, Arrays]]
 """The same questions, as put to the old model and to the new."""
 
 
-class KeptTokens:
-    """`rows` gives, for each number of rows that a remapped variable had, where they went."""
+class RemapCheck:
+    """Asks the remapped model about kept tokens, and then about a new one.
 
-    def __init__(self, before: Path, change: Change, rows: dict[int, np.ndarray]) -> None:
-        self._before, self._change, self._rows = before, change, rows
+    `rows` gives, for each number of rows that a remapped variable had, where they went. `places`
+    gives each variable's axis and its first token's row.
+    """
+
+    def __init__(
+        self,
+        before: Path,
+        change: Change,
+        rows: dict[int, np.ndarray],
+        places: dict[str, tuple[int, int]],
+    ) -> None:
+        self._before, self._change, self._rows, self._places = before, change, rows, places
         kept = [token for token, old in zip(change.new, change.mapping, strict=True) if old >= 0]
         self._tokens = [kept[n] for n in _spread(len(kept))]
         self.output_shapes: dict[tuple[str, str], tuple[int, ...]] = {}
         """By signature and output, a shape that the new model gave."""
-        self.calls: list[Call] = []
+        self._calls: list[Call] = []
         """The generated requests that tokens were put into."""
 
-    def difference(self, after: Path, signatures: Sequence[str] | None) -> str | None:
+    def problem(self, after: Path, signatures: Sequence[str] | None) -> str | None:
+        if difference := self._difference(after, signatures):
+            return f"kept tokens do not answer as they did ({difference})"
+        if token := stray_token(after, self._change, self._places, self._calls):
+            return f"the new token {token!r} does not reach its row, as when a graph clips ids"
+        return None
+
+    def _difference(self, after: Path, signatures: Sequence[str] | None) -> str | None:
         """What `after` answers otherwise, if anything."""
         with ModelRunner.source(self._before) as old, ModelRunner.source(after) as new:
             names = {name: name for name in signatures or old.signatures}
@@ -46,7 +63,7 @@ class KeptTokens:
             for name, complaint in plan.unchecked.items():
                 return f"signature {name} accepts no generated input, so it is unknown: {complaint}"
             old.unload()  # Planning may have changed its state.
-            self.calls = list(plan.calls)
+            self._calls = list(plan.calls)
             for name in names:
                 own = [call for call in plan.calls if call.signature == name]
                 parses = example_features(old.model, name) is not None
@@ -78,7 +95,7 @@ class KeptTokens:
         worded = [{n: with_words(x, words, parses) for n, x in r.items()} for r in requests]
         yield [(request, request) for request in worded]
         integers = [name for name, array in requests[0].items() if array.dtype.kind in "iu"]
-        numbers = [int(token) for token in self._tokens if token.isdecimal() and len(token) < 19]
+        numbers = [int(token) for token in self._tokens if is_integer(token)]
         ids = [(numbers, numbers)] if numbers else []
         for rows in self._rows.values():
             new_ids = np.flatnonzero(rows >= 0)[_spread(int((rows >= 0).sum()))][::-1]
@@ -152,18 +169,3 @@ def _same_ids(before: np.ndarray, after: np.ndarray, rows: np.ndarray) -> bool:
 
 def _spread(count: int) -> np.ndarray:
     return np.unique(np.linspace(0, count - 1, min(count, _MOST_TOKENS)).astype(int))
-
-
-def with_words(values: np.ndarray, words: Iterator[str], parses: bool) -> np.ndarray:
-    if values.dtype != object:
-        return values
-    texts = [_example_with(text, words) if parses else next(words).encode() for text in values.flat]
-    return np.array(texts, object).reshape(values.shape)
-
-
-def _example_with(serialized: bytes, words: Iterator[str]) -> bytes:
-    example = tf.train.Example.FromString(serialized)
-    for _, feature in sorted(example.features.feature.items()):
-        for position in range(len(feature.bytes_list.value)):
-            feature.bytes_list.value[position] = next(words).encode()
-    return example.SerializeToString()

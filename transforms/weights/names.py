@@ -4,9 +4,14 @@ import collections
 import re
 from collections.abc import Mapping
 
+import natsort
+
 from export_pipeline.transforms.checkpoint.names import object_path
 from export_pipeline.transforms.savedmodel.objects import WIDENER
 from export_pipeline.transforms.weights.inventory import Weight
+
+in_natural_order = natsort.natsort_keygen(lambda name: name.split("/"))
+"""A sort key that puts `layer_2` before `layer_10`."""
 
 
 def readable_names(weights: Mapping[str, Weight]) -> dict[str, str]:
@@ -31,9 +36,3 @@ def _says_more(name: str, path: str) -> bool:
     if not name or re.fullmatch(r"(.*/)?Variable(_\d+)?", name) or path.endswith(f"/{name}"):
         return False
     return "/" in name or path.rpartition("/")[2].isdigit()
-
-
-def in_natural_order(name: str) -> list[tuple[int, str]]:
-    """A sort key that puts `layer_2` before `layer_10`."""
-    parts = re.findall(r"([0-9]{1,18})|([^0-9/]+)|/", name)
-    return [(int(digits) if digits else -1, letters) for digits, letters in parts]

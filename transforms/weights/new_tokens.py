@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+import tensorflow as tf
 
 from export_pipeline.transforms.gate.measures import is_float, widened
 from export_pipeline.transforms.runtime.call import Call
@@ -18,7 +19,6 @@ from export_pipeline.transforms.runtime.loaders import LoadedModel, LoaderError
 from export_pipeline.transforms.runtime.runner import ModelRunner
 from export_pipeline.transforms.samples.generated.examples import example_features
 from export_pipeline.transforms.savedmodel.endpoints import Arrays
-from export_pipeline.transforms.weights.kept_tokens import with_words
 from export_pipeline.transforms.weights.revision import EditableWeights
 from export_pipeline.transforms.weights.tokens import Change
 from export_pipeline.transforms.weights.values import moved_rows
@@ -43,7 +43,7 @@ def stray_token(
     folder = remapped.with_name("swapped")
     swaps = _write_swapped(EditableWeights(remapped), rows, pair, folder)
     numbers = [*swaps.values()]
-    if all(word.isdecimal() and len(word) < 19 for word in words):
+    if all(map(is_integer, words)):
         numbers.append((int(words[0]), int(words[1])))
     try:
         with ModelRunner.source(remapped) as real, ModelRunner.source(folder) as swapped:
@@ -60,16 +60,16 @@ def stray_token(
 
 
 def _write_swapped(
-    revision: EditableWeights, rows: Mapping[str, tuple[int, int]], pair: _Pair, folder: Path
+    editable: EditableWeights, rows: Mapping[str, tuple[int, int]], pair: _Pair, folder: Path
 ) -> dict[int, _Pair]:
     """Returns the two rows, for each number of rows that a variable has."""
     swaps = {}
     for key, (axis, offset) in rows.items():
-        order = np.arange(revision.values[key].shape[axis])
+        order = np.arange(editable.values[key].shape[axis])
         swaps[len(order)] = new, kept = offset + pair[0], offset + pair[1]
         order[[new, kept]] = kept, new
-        revision.values[key] = moved_rows(revision.values[key], order, axis, 0.0)
-    revision.write(folder)
+        editable.values[key] = moved_rows(editable.values[key], order, axis, 0.0)
+    editable.write(folder)
     return swaps
 
 
@@ -107,3 +107,23 @@ def _differs(real: np.ndarray, swapped: np.ndarray, swaps: dict[int, _Pair]) -> 
     if real.ndim and real.shape[-1] in swaps:
         real, swapped = (np.delete(x, swaps[x.shape[-1]], -1) for x in (real, swapped))
     return not np.allclose(widened(real), widened(swapped), 1e-5, 1e-8, equal_nan=True)
+
+
+def is_integer(token: str) -> bool:
+    """Whether an int64 input could carry the token itself."""
+    return token.isdecimal() and len(token) < 19
+
+
+def with_words(values: np.ndarray, words: Iterator[str], parses: bool) -> np.ndarray:
+    if values.dtype != object:
+        return values
+    texts = [_example_with(text, words) if parses else next(words).encode() for text in values.flat]
+    return np.array(texts, object).reshape(values.shape)
+
+
+def _example_with(serialized: bytes, words: Iterator[str]) -> bytes:
+    example = tf.train.Example.FromString(serialized)
+    for _, feature in sorted(example.features.feature.items()):
+        for position in range(len(feature.bytes_list.value)):
+            feature.bytes_list.value[position] = next(words).encode()
+    return example.SerializeToString()

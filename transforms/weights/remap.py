@@ -9,13 +9,12 @@ from typing import Literal
 import numpy as np
 
 from export_pipeline.transforms.checkpoint.slots import ACCUMULATOR, slot_axis
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.weights import resize
 from export_pipeline.transforms.weights.combine import Record, describe_file
-from export_pipeline.transforms.weights.kept_tokens import KeptTokens
+from export_pipeline.transforms.weights.kept_tokens import RemapCheck
 from export_pipeline.transforms.weights.matching import find
-from export_pipeline.transforms.weights.new_tokens import stray_token
 from export_pipeline.transforms.weights.revision import EditableWeights
 from export_pipeline.transforms.weights.tables import Copies, find_copies
 from export_pipeline.transforms.weights.tokens import Change
@@ -39,58 +38,37 @@ class Remap:
     offset: int | None = None
 
 
-class _Checker(KeptTokens):
-    """Asks the remapped model about kept tokens, and then about a new one."""
-
-    def __init__(
-        self,
-        before: Path,
-        change: Change,
-        rows: dict[int, np.ndarray],
-        places: dict[str, tuple[int, int]],
-    ) -> None:
-        super().__init__(before, change, rows)
-        self._places = places
-
-    def problem(self, after: Path, signatures: list[str] | None) -> str | None:
-        if difference := self.difference(after, signatures):
-            return f"kept tokens do not answer as they did ({difference})"
-        if token := stray_token(after, self._change, self._places, self.calls):
-            return f"the new token {token!r} does not reach its row, as when a graph clips ids"
-        return None
-
-
 def remap(
-    revision: EditableWeights, step: Remap, folder: Path, check: bool
+    editable: EditableWeights, step: Remap, folder: Path, check: bool
 ) -> tuple[EditableWeights, Record]:
     """Returns the remapped model, which it may have written under `folder`."""
-    axes = {find(revision.weights, name).key: axis for name, axis in step.axes.items()}
-    labels = ", ".join(revision.weights[key].label for key in axes)
+    axes = {find(editable.weights, name).key: axis for name, axis in step.axes.items()}
+    labels = ", ".join(editable.weights[key].label for key in axes)
     try:
         change = Change.between(step.old, step.new)
     except ExportError as error:
         raise ExportError(f"Cannot remap {labels}: {error}") from error
-    model = revision.model
+    model = editable.model
     change, specials, old, new = _locate(model, change)
     # A builder may have made the model for the new vocabulary, and be holding old rows for now.
-    is_built_for_new = bool(revision.reshaped or (new and not old))
-    if is_built_for_new and not revision.is_changed:
+    is_built_for_new = bool(editable.reshaped or (new and not old))
+    if is_built_for_new and not editable.is_changed:
         raise ExportError(
             f"The model already has the vocabulary {step.new}, and no earlier step gave {labels} "
             "rows for the old one. Put a `restore` first, or swap `old` and `new`."
         )
     check = check and bool(model) and not is_built_for_new
-    if check and revision.is_changed:
-        revision = revision.write(folder / "before")
+    if check and editable.is_changed:
+        editable = editable.write(folder / "before")
     offset = copies.offset if (copies := old or new) else 0
     offset = offset if step.offset is None else step.offset + specials
     rows, places = {}, {}
     for key, axis in axes.items():
-        count, places[key] = _move(revision, key, axis, change, offset, step)
+        count, places[key] = _move(editable, key, axis, change, offset, step)
         rows[count] = change.rows(count, places[key][1])
     kept = int((change.mapping >= 0).sum())
     record = {
-        "variables": [revision.weights[key].label for key in axes],
+        "variables": [editable.weights[key].label for key in axes],
         "tokens": {"kept": kept, "new": len(change.new) - kept, "dropped": len(change.old) - kept},
         "offset": offset - specials,
         "assets": old.assets if old else [],
@@ -98,14 +76,14 @@ def remap(
         "inputs": [describe_file(step.old), describe_file(step.new)],
     }
     if is_built_for_new:
-        _require_built_shapes(revision, list(axes), step)
-        revision.assets |= old.replace(change.new) if old else {}
+        _require_built_shapes(editable, list(axes), step)
+        editable.assets |= old.replace(change.new) if old else {}
     elif model:
-        checker = _Checker(revision.path, change, rows, places) if check else None
-        revision = _with_new_graph(revision, change, rows, offset, folder / "after", checker)
+        checker = RemapCheck(editable.path, change, rows, places) if check else None
+        editable = _with_new_graph(editable, change, rows, offset, folder / "after", checker)
     else:
-        revision = revision.write(folder / "after")
-    return revision, record
+        editable = editable.write(folder / "after")
+    return editable, record
 
 
 def _locate(
@@ -126,10 +104,10 @@ def _locate(
 
 
 def _move(
-    revision: EditableWeights, key: str, axis: int, change: Change, offset: int, step: Remap
+    editable: EditableWeights, key: str, axis: int, change: Change, offset: int, step: Remap
 ) -> tuple[int, tuple[int, int]]:
     """Moves a variable and its slots. Returns how many rows it had, its axis and its offset."""
-    value, label = revision.values[key], revision.weights[key].label
+    value, label = editable.values[key], editable.weights[key].label
     if not -len(value.shape) <= axis < len(value.shape):
         raise ExportError(f"{label} has the shape {list(value.shape)}, and so no axis {axis}.")
     axis %= len(value.shape)
@@ -145,9 +123,9 @@ def _move(
     rows, old_tokens = change.rows(count, offset), range(offset, offset + tokens)
     fills: dict[str | float, float | range] = {"mean": old_tokens, "zeros": 0.0}
     fill = fills[step.initial] if isinstance(step.initial, str) else step.initial
-    revision.values[key] = moved_rows(value, rows, axis, fill)
-    for slot in (weight for weight in revision.weights.values() if weight.role == "slot"):
-        held = revision.values[slot.key]
+    editable.values[key] = moved_rows(value, rows, axis, fill)
+    for slot in (weight for weight in editable.weights.values() if weight.role == "slot"):
+        held = editable.values[slot.key]
         if slot.owner is None and held.shape == value.shape:
             raise ExportError(
                 f"{slot.label} may be an optimizer slot of {label}, but several variables share "
@@ -159,55 +137,55 @@ def _move(
             start = {ACCUMULATOR: old_tokens, "ExponentialMovingAverage": fill}.get(
                 slot.slot or "", 0.0
             )
-            revision.values[slot.key] = moved_rows(held, rows, along, start)
+            editable.values[slot.key] = moved_rows(held, rows, along, start)
     return count, (axis, offset)
 
 
-def _require_built_shapes(revision: EditableWeights, keys: list[str], step: Remap) -> None:
+def _require_built_shapes(editable: EditableWeights, keys: list[str], step: Remap) -> None:
     for key in keys:
-        built, made = revision.checkpoint.tensors[key].shape, revision.values[key].shape
+        built, made = editable.checkpoint.tensors[key].shape, editable.values[key].shape
         if made != built:
             raise ExportError(
-                f"With {step.new}, {revision.weights[key].label} has the shape {list(made)}, and "
+                f"With {step.new}, {editable.weights[key].label} has the shape {list(made)}, and "
                 f"the model was built with {list(built)}. Build it with the new vocabulary, and "
                 "`restore` the old weights in the step before."
             )
 
 
 def _with_new_graph(
-    revision: EditableWeights,
+    editable: EditableWeights,
     change: Change,
     rows: dict[int, np.ndarray],
     offset: int,
     folder: Path,
-    checker: _Checker | None,
+    checker: RemapCheck | None,
 ) -> EditableWeights:
     """Tries the least change to the graph first, and then every constant that holds an old size."""
     sizes = {len(change.old), offset + len(change.old), *rows}
     beyond_tokens = range(offset + len(change.old), max(rows))
     problems = []
     for all_constants in (False, True) if change.growth and checker else (False,):
-        revision.model = model = SavedModel(revision.path)
+        editable.model = model = SavedModel(editable.path)
         if change.growth:
-            resize.resize_variables(model, {k: revision.values[k].shape for k in revision.reshaped})
+            resize.resize_variables(model, {k: editable.values[k].shape for k in editable.reshaped})
             defaults = resize.table_defaults(model, beyond_tokens)
             others = resize.constants_holding(model, sizes) if all_constants else []
             resize.shift([node for node in others if node not in defaults], sizes, change.growth)
             resize.shift(defaults, beyond_tokens, change.growth)
             resize.forget_sizes(model, sizes)
-        revision.assets = find_copies(model, change.old).replace(change.new)
-        written = revision.write(folder)
+        editable.assets = find_copies(model, change.old).replace(change.new)
+        written = editable.write(folder)
         if not checker:
             return written
-        problems.append(checker.problem(folder, revision.signatures))
+        problems.append(checker.problem(folder, editable.signatures))
         if not problems[-1]:
-            return _with_output_sizes(written, revision.path, checker)
+            return _with_output_sizes(written, editable.path, checker)
         shutil.rmtree(folder)
-    raise ExportError(f"After the remap, {problems[0]}. {_WITH_CODE}")
+    raise Refused(f"After the remap, {problems[0]}. {_WITH_CODE}")
 
 
 def _with_output_sizes(
-    written: EditableWeights, before: Path, checker: KeptTokens
+    written: EditableWeights, before: Path, checker: RemapCheck
 ) -> EditableWeights:
     """Signatures state again each size that they stated before."""
     assert written.model

@@ -20,14 +20,14 @@ from export_pipeline.transforms.weights.values import Value
 
 
 class Joined:
-    """A revision's weights and values, with each full run of shards among `loose` as one."""
+    """A model's weights and values, with each full run of shards among `loose` as one."""
 
-    def __init__(self, revision: EditableWeights, loose: Collection[Weight]) -> None:
-        self.weights, self.values = dict(revision.weights), dict(revision.values)
+    def __init__(self, editable: EditableWeights, loose: Collection[Weight]) -> None:
+        self.weights, self.values = dict(editable.weights), dict(editable.values)
         self.shards: dict[str, dict[str, Value]] = {}
-        for path, run in _runs(loose, revision.values).items():
+        for path, run in _runs(loose, editable.values).items():
             name = re.sub(r"/part_0$", "", run[0].name)
-            self.shards[path] = {weight.key: revision.values[weight.key] for weight in run}
+            self.shards[path] = {weight.key: editable.values[weight.key] for weight in run}
             self.weights[path] = Weight(path, (path,), name)
             self.values[path] = _concatenated(list(self.shards[path].values()))
             for weight in run:

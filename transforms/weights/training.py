@@ -18,9 +18,8 @@ from export_pipeline.transforms.checkpoint.names import (
 )
 from export_pipeline.transforms.checkpoint.writer import Stream, from_array, write_checkpoint
 from export_pipeline.transforms.compat.keras_types import is_keras
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.errors import ExportError, Refused, brief
 from export_pipeline.transforms.live import optimizers
-from export_pipeline.transforms.runtime.loaders import brief
 from export_pipeline.transforms.text import bulleted
 from export_pipeline.transforms.weights.revision import PREFIX, EditableWeights
 
@@ -63,10 +62,10 @@ def restore_object(built: Any, folder: Path) -> None:
         ) from error
 
 
-def publish_checkpoint(revision: EditableWeights, folder: Path, is_one_object: bool) -> None:
+def publish_checkpoint(editable: EditableWeights, folder: Path, is_one_object: bool) -> None:
     """Writes `ckpt.*`, and the state file by which `tf.train.latest_checkpoint` finds them."""
-    streams = [value.stream(key) for key, value in revision.values.items()]
-    if graph := revision.checkpoint.object_graph:
+    streams = [value.stream(key) for key, value in editable.values.items()]
+    if graph := editable.checkpoint.object_graph:
         graph = TrackableObjectGraph.FromString(graph.SerializeToString())
         streams += _open_to_both_spellings(graph) if is_one_object else ()
         streams.append(from_array(OBJECT_GRAPH_KEY, graph.SerializeToString()))
@@ -90,7 +89,7 @@ def check_checkpoint(folder: Path, expected: EditableWeights) -> None:
     except (tf.errors.OpError, ValueError, RuntimeError) as error:
         raise ExportError(f"TensorFlow cannot read the result: {brief(error)}") from error
     if wrong:
-        raise ExportError(f"The gate refused the result. These tensors differ:{bulleted(wrong)}")
+        raise Refused(f"The gate refused the result. These tensors differ:{bulleted(wrong)}")
 
 
 def _content(reader: Any, key: str) -> object:

@@ -9,9 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from export_pipeline.transforms.checkpoint.patterns import names_any
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.errors import ExportError, brief
 from export_pipeline.transforms.live.finetune import finetune
-from export_pipeline.transforms.runtime.loaders import brief
 from export_pipeline.transforms.samples.calls import input_specs
 from export_pipeline.transforms.samples.feeds import read_batches
 from export_pipeline.transforms.samples.generated.examples import example_features
@@ -49,16 +48,16 @@ class Rows:
 
 
 def tune(
-    revision: EditableWeights, rows: Rows, output: str | None, train: Sequence[str], **training: Any
+    editable: EditableWeights, rows: Rows, output: str | None, train: Sequence[str], **training: Any
 ) -> tuple[dict[str, Value], Record]:
     """Returns the trained value of each variable, by key. `training` goes to `finetune`."""
     outputs = endpoints(rows.model.signatures[rows.signature].outputs)
     scores = [name for name, endpoint in outputs.items() if endpoint.dtype.is_floating]
     output = choose("output", output, scores, ("logits", "probabilities", "scores"))
     try:
-        root = tf.saved_model.load(str(revision.path), tags=rows.model.tags)
+        root = tf.saved_model.load(str(editable.path), tags=rows.model.tags)
         function = root.signatures[rows.signature]
-        variables = _chosen(revision, _variables(revision, root, function), train)
+        variables = _chosen(editable, _variables(editable, root, function), train)
 
         def scores_for(inputs: dict[str, tf.Tensor]) -> tf.Tensor:
             return function(**inputs)[output]
@@ -85,10 +84,10 @@ def choose(setting: str, given: str | None, names: Sequence[str], usual: Sequenc
     raise ExportError(f"Set `{setting}` to one of: {', '.join(names) or 'there is none to train'}.")
 
 
-def _variables(revision: EditableWeights, root: Any, function: Any) -> dict[str, tf.Variable]:
+def _variables(editable: EditableWeights, root: Any, function: Any) -> dict[str, tf.Variable]:
     """The variables that the signature reads, by checkpoint key."""
     read = {id(variable.handle) for variable in function.variables}
-    if graph := revision.checkpoint.object_graph:
+    if graph := editable.checkpoint.object_graph:
         found, objects, waiting = {}, {0: root}, [0]
         while waiting:
             node, owner = graph.nodes[n := waiting.pop()], objects[n]
@@ -103,14 +102,14 @@ def _variables(revision: EditableWeights, root: Any, function: Any) -> dict[str,
         by_name = {variable.name.removesuffix(":0"): variable for variable in function.variables}
         found = {
             key: by_name[whole.node]
-            for key, [whole, *_] in read_state(SavedModel(revision.path)).variables.items()
+            for key, [whole, *_] in read_state(SavedModel(editable.path)).variables.items()
             if whole.node in by_name and not whole.part
         }
     return {key: variable for key, variable in found.items() if id(variable.handle) in read}
 
 
 def _chosen(
-    revision: EditableWeights, variables: dict[str, tf.Variable], patterns: Sequence[str]
+    editable: EditableWeights, variables: dict[str, tf.Variable], patterns: Sequence[str]
 ) -> dict[str, tf.Variable]:
     trainable = {key: v for key, v in variables.items() if v.trainable and v.dtype.is_floating}
     if not trainable:
@@ -121,10 +120,10 @@ def _chosen(
     chosen: dict[str, tf.Variable] = {}
     for pattern in patterns:
         found = {
-            k: v for k, v in trainable.items() if names_any(pattern, revision.weights[k].spellings)
+            k: v for k, v in trainable.items() if names_any(pattern, editable.weights[k].spellings)
         }
         if not found:
-            labels = bulleted(revision.weights[key].label for key in trainable)
+            labels = bulleted(editable.weights[key].label for key in trainable)
             raise ExportError(f"`train` has {pattern!r}, which is none of these:{labels}")
         chosen |= found
     return chosen or trainable

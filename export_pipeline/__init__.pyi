@@ -1,0 +1,6 @@
+from .api import export as export
+from .api import run as run
+from .pipeline.beam_transforms import ExportModels as ExportModels
+from .transforms.errors import ExportError as ExportError
+
+__version__: str

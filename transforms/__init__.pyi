@@ -1,0 +1,12 @@
+from .checkpoint.statistics import weight_statistics as weight_statistics
+from .live.blend import blend_weights as blend_weights
+from .live.compare import compare_modules as compare_modules
+from .live.device import switch_device as switch_device
+from .live.finetune import finetune as finetune
+from .live.optimizers import optimizer_preconditioner as optimizer_preconditioner
+from .live.parity import assert_parity as assert_parity
+from .live.policy import switch_precision as switch_precision
+from .live.predict import predict as predict
+from .live.transfer import transfer_weights as transfer_weights
+from .live.vocabulary import remap_vocabulary as remap_vocabulary
+from .tracing.module import trace_and_update_module as trace_and_update_module
