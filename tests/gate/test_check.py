@@ -90,9 +90,7 @@ def test_a_result_that_is_wrong_only_in_python_is_refused(tmp_path):
 def test_a_changed_interface_is_refused(double, tmp_path):
     fixed = traced(lambda x: {"y": x * 2}, tf.TensorSpec([4], name="x"))
     result = save(tmp_path, {"predict": fixed})
-    failure = failure_of(double, result)
-    assert "Signature predict: added." in failure
-    assert "Signature serving_default: removed." in failure
+    assert "signatures ['predict'], not ['serving_default']" in failure_of(double, result)
     failure = failure_of(double, result, signatures={"predict": "serving_default"})
     assert failure == "Signature predict: input 'x' was float32 [?], and is float32 [4]."
 

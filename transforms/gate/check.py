@@ -275,6 +275,8 @@ def _interface_changes(source: ModelRunner, result: ModelRunner) -> list[str]:
     """A result may differ in nothing, even where clients would not notice."""
     held, new = (interface_of(side.model, dense=True) for side in (source, result))
     old = {name: held[old_name] for name, old_name in source.signatures.items()}
+    if old.keys() != new.keys():
+        return [f"The result has the signatures {list(new)}, not {sorted(old)}."]
     for signature in (*old.values(), *new.values()):
         signature["method"] = "predict"  # The gate calls every signature that way.
         for output in signature["outputs"].values():

@@ -52,7 +52,8 @@ class LiveModel:
                 return self.call_on_features(list(inputs))
             if not self._signature:
                 return self._function(*inputs)
-            inputs = dict(zip(self._signature, inputs, strict=False))
+            # A saved signature keeps no order of its inputs.
+            inputs = dict(zip(sorted(self._signature), inputs, strict=False))
         if isinstance(inputs, Mapping):
             if self._is_keras and len(inputs) == 1:
                 return self.call_on_features(*inputs.values())
