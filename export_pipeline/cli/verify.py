@@ -10,7 +10,7 @@ from export_pipeline.transforms.errors import ExportError, Refused, UsageError
 HELP = "Check that a model answers as its source does, and publish nothing."
 
 _KEYS = (
-    *("samples", "label", "max_error", "min_agreement", "max_accuracy_drop", "verify"),
+    *("samples", "label", "encoding", "max_error", "min_agreement", "max_accuracy_drop", "verify"),
     *("precision", "signatures", "args", "device", "timeout", "trust_lambda_layers"),
 )
 
