@@ -5,6 +5,7 @@ from pathlib import Path
 
 from export_pipeline.cli import terminal
 from export_pipeline.cli.inspect import model_location, refuse_missing
+from export_pipeline.config.flags import add_encoding_flag
 from export_pipeline.isolation import run_in_child
 from export_pipeline.transforms.errors import UsageError
 
@@ -16,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("b", metavar="B", type=model_location, help="the new one")
     parser.add_argument("--samples", metavar="FILE", help="also run both models on these rows")
     parser.add_argument("--label", metavar="COLUMN", help="the samples' labels, for accuracy")
+    add_encoding_flag(parser)
     parser.add_argument("--report", metavar="FILE.html", help="write a page about the differences")
     parser.add_argument("--all", action="store_true", help="list every tensor, however many")
 
@@ -29,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
     with terminal.progress("comparing"):
         document = run_in_child(
             "export_pipeline.inspection.difference:diff_models",
-            *(options.a, options.b, options.samples, options.label),
+            *(options.a, options.b, options.samples, options.label, options.encoding),
         )
     if options.report:
         from export_pipeline.report.page import write_diff_report

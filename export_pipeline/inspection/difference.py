@@ -22,12 +22,16 @@ _UNMEASURED = {"changed_values": None, "max_change": None, "relative_change": No
 
 
 def diff_models(
-    location_a: str, location_b: str, samples: str | None = None, label: str | None = None
+    location_a: str,
+    location_b: str,
+    samples: str | None = None,
+    label: str | None = None,
+    encoding: str | None = None,
 ) -> dict[str, Any]:
     """What differs from A to B. What only one kind of file can hold is listed as `not_compared`."""
     with opened(location_a) as whole_a, opened(location_b) as whole_b:
         a, b = _without_save_counter(whole_a), _without_save_counter(whole_b)
-        outputs = _outputs(a, b, samples, label)
+        outputs = _outputs(a, b, samples, label, encoding)
         pairs = pair_tensors(a, b)
         weights = list(_weight_changes(a, b, pairs))
         structure, not_compared = _structure_changes(a, b, pairs)
@@ -57,13 +61,15 @@ def _without_save_counter(contents: Contents) -> Contents:
     return replace(contents, tensors=kept)
 
 
-def _outputs(a: Contents, b: Contents, samples: str | None, label: str | None) -> Any:
+def _outputs(
+    a: Contents, b: Contents, samples: str | None, label: str | None, encoding: str | None
+) -> Any:
     if not samples:
         return None
     # Imported here, because tracing a Keras file needs far more than reading one does.
     from export_pipeline.inspection.answers import compare_answers
 
-    return compare_answers(a, b, samples, label)
+    return compare_answers(a, b, samples, label, encoding)
 
 
 def _paths(weights: list[dict[str, Any]], *changes: str) -> list[str]:

@@ -3,7 +3,7 @@
 import collections
 import decimal
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ import numpy as np
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.samples.numbers import Notation, is_missing_number
 from export_pipeline.transforms.samples.specs import BadValue
-from export_pipeline.transforms.samples.table import Row, Table, find_column
+from export_pipeline.transforms.samples.table import Table, find_column
 from export_pipeline.transforms.text import suggestion
 
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -36,12 +36,9 @@ class Column:
     mostly_numbers: bool = False
     """Whether it is taken for numbers despite its `doubt`, so that using it is an error."""
 
-
-def good_rows(table: Table, columns: Sequence[str]) -> Iterator[Row]:
-    for row in table.rows(columns):
-        if row.problem:
-            raise table.error(row.line, row.problem)
-        yield row
+    @property
+    def least_size(self) -> int:
+        return 0 if self.shape is None else math.prod(self.shape)
 
 
 def infer_columns(tables: Iterable[Table], stated: Mapping[str, str]) -> dict[str, Column]:
@@ -51,7 +48,7 @@ def infer_columns(tables: Iterable[Table], stated: Mapping[str, str]) -> dict[st
     for table in tables:
         by_column: dict[str, _Survey] = {}
         earlier = list(surveys)
-        for row in good_rows(table, table.columns):
+        for row in table.good_rows(table.columns):
             rows += 1
             for column, value in row.values.items():
                 if column not in by_column:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from export_pipeline.tft_analysis.columns import DTYPES, Column, good_rows
+from export_pipeline.tft_analysis.columns import DTYPES, Column
 from export_pipeline.tft_analysis.schemas import arrow_schema
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.samples import binding, cells
@@ -55,7 +55,7 @@ def _batches(
     sources = {name: column or name for name, column in found.items()}
     held: dict[str, list[Any]] = {name: [] for name in used}
     rows = values = 0
-    for row in good_rows(table, list(sources.values()) if table.columns else []):
+    for row in table.good_rows(list(sources.values()) if table.columns else []):
         for name, source in sources.items():
             try:
                 cell = _cell(row.values.get(source), columns[name], table.notations.get(source))
@@ -80,8 +80,7 @@ def _cell(value: Any, column: Column, notation: Notation | None) -> list[Any]:
         if dtype.kind != "f" or not 3e38 < abs(scalar) < math.inf:
             return [scalar]
     if cells.is_missing(value, dtype, notation):
-        size = 0 if column.shape is None else math.prod(column.shape)
-        return [cells.scalar(None, dtype, notation) for _ in range(size)]
+        return [cells.scalar(None, dtype, notation) for _ in range(column.least_size)]
     return cells.reshaped(cells.to_array(value, dtype, notation), column.shape).ravel().tolist()
 
 
@@ -100,5 +99,4 @@ def _batch(
 
 def _blank(column: Column) -> list[Any]:
     """tf.Transform makes a tensor of every column, needed or not."""
-    size = 0 if column.shape is None else math.prod(column.shape)
-    return [b"" if column.type == "string" else 0] * size
+    return [b"" if column.type == "string" else 0] * column.least_size

@@ -51,6 +51,7 @@ class Trial:
     """False only loads the result and makes one request to each signature."""
     soft_placement: bool = False
     live: Live | None = None
+    encoding: str | None = None
 
 
 def check(trial: Trial) -> Report:
@@ -101,7 +102,13 @@ class _Check:
             raise ExportError(f"The source itself loads in neither loader: {error}")
         rounds = None if trial.compares else 1
         plan = plan_calls(
-            source.model, trial.samples, trial.label, source.signatures, source.probes, rounds
+            source.model,
+            trial.samples,
+            trial.label,
+            source.signatures,
+            source.probes,
+            rounds,
+            trial.encoding,
         )
         if trial.compares and not trial.samples:
             plan.refuse_unchecked()

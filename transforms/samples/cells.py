@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from export_pipeline.transforms.samples.numbers import Notation, is_missing_number
-from export_pipeline.transforms.samples.specs import BadValue, Shape, dtype_text, shape_text
+from export_pipeline.transforms.samples.specs import BadValue, Shape, dtype_text
+from export_pipeline.transforms.shapes import shape_text
 
 _TRUTHS = {"true": True, "false": False, "yes": True, "no": False}
 _PLAIN = Notation()
@@ -34,7 +35,9 @@ def scalar(value: Any, dtype: np.dtype[Any], notation: Notation | None) -> Any:
         value = value.item()
     if is_missing(value, dtype, notation):
         if dtype.kind in "iub":
-            raise BadValue(f"the value is missing, which {dtype} cannot express. Fill it in")
+            raise BadValue(
+                f"the value is missing, which {dtype} cannot express. Fill it in, or drop the row"
+            )
         return b"" if dtype.kind == "O" else math.nan
     if dtype.kind == "O":
         return _text(value)

@@ -14,15 +14,9 @@ from export_pipeline.transforms.samples import binding, cells
 from export_pipeline.transforms.samples.formats import open_table
 from export_pipeline.transforms.samples.numbers import is_missing_number
 from export_pipeline.transforms.samples.records import RecordTable, serialized_example
-from export_pipeline.transforms.samples.specs import (
-    BadValue,
-    Batch,
-    Feature,
-    InputSpec,
-    dtype_text,
-    shape_text,
-)
+from export_pipeline.transforms.samples.specs import BadValue, Batch, Feature, InputSpec, dtype_text
 from export_pipeline.transforms.samples.table import UNNAMED, Row, Table, find_column
+from export_pipeline.transforms.shapes import shape_text
 
 _TEXT = np.dtype(object)
 _FLOAT: np.dtype[Any] = np.dtype(np.float64)
@@ -89,8 +83,8 @@ class Feeder:
         label: str | None = None,
         features: Mapping[str, Feature] | None = None,
     ) -> None:
-        if not table.columns:
-            table.refuse_if_unreadable()
+        if not table.columns and next(table.good_rows(()), None) is None:
+            raise table.no_rows()
         self._inputs, self._features = dict(inputs), dict(features or {})
         self._notations, self._omits_missing = table.notations, table.omits_missing
         self._label = label and find_column(label, table.columns)

@@ -49,11 +49,5 @@ class BadValue(ValueError):
     """A value or a row does not fit. Whoever knows the file and the line adds them."""
 
 
-def shape_text(shape: Shape | None) -> str:
-    if shape is None:
-        return "any shape"
-    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
-
-
 def dtype_text(dtype: np.dtype[Any]) -> str:
     return "string" if dtype.kind == "O" else dtype.name

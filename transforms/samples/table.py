@@ -76,12 +76,12 @@ class Table(abc.ABC):
     def no_rows(self) -> ExportError:
         return ExportError(f"{self.path} is empty: it has no rows. Give a file with at least one.")
 
-    def refuse_if_unreadable(self) -> None:
-        """Says why a file shows no columns, unless its rows are fine without them."""
-        if (first := next(self.rows(()), None)) is None:
-            raise self.no_rows()
-        if first.problem:
-            raise self.error(first.line, first.problem)
+    def good_rows(self, columns: Sequence[str]) -> Iterator[Row]:
+        """`rows`, of which the first that cannot be read is an error."""
+        for row in self.rows(columns):
+            if row.problem:
+                raise self.error(row.line, row.problem)
+            yield row
 
     def common_length(self, columns: Sequence[str]) -> int:
         """The number of rows, for a format that has `lengths`."""
