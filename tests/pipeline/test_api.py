@@ -2,7 +2,7 @@ import apache_beam as beam
 import pytest
 from apache_beam.testing.util import assert_that, equal_to
 
-from export_pipeline import ExportError, ExportModels, export, run, storage
+from export_pipeline import ExportError, ExportModels, Refused, export, run, storage
 from export_pipeline.runners import Runner
 from tests.pipeline.project import READER_FILES, SCALE, answer, numbers, save_scale, write
 from tests.servers import minio, s3  # noqa: F401
@@ -41,6 +41,13 @@ def test_nothing_is_published_into_the_source(tmp_path):
     with pytest.raises(ExportError, match="never modified"):
         export(source, source / "serving/m")
     assert sorted(source.rglob("*")) == before
+
+
+def test_a_refusal_is_raised_with_its_figures(tmp_path):
+    write(tmp_path, {"model.py": ROUNDS_BADLY})
+    with pytest.raises(Refused) as refusal:
+        export(f"{tmp_path}/model.py:build", tmp_path / "m", precision="bfloat16", max_error=1e-6)
+    assert 1e-6 < refusal.value.gate["max_error"] < 2**-7
 
 
 def test_a_builder_beside_the_config_is_found_by_each_stage_that_calls_it(tmp_path):

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.errors import ExportError, brief
 from export_pipeline.transforms.gate.compare import Verdict, compare
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.runtime import effects, logs
 from export_pipeline.transforms.runtime.call import Call
-from export_pipeline.transforms.runtime.loaders import LoaderError, brief, dense_arrays
+from export_pipeline.transforms.runtime.loaders import LoaderError, dense_arrays
 from export_pipeline.transforms.runtime.runner import ModelRunner, Outcome
 from export_pipeline.transforms.samples.calls import STATEFUL_ROUNDS, Samples, plan_calls
 from export_pipeline.transforms.savedmodel.endpoints import Arrays

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.runtime.effects import changes_state
 from export_pipeline.transforms.runtime.loaders import LoaderError, TimedOut
@@ -46,7 +46,7 @@ class CallPlan:
 
     def refuse_unchecked(self) -> None:
         for signature, complaint in self.unchecked.items():
-            raise ExportError(
+            raise Refused(
                 f"The gate needs samples: {signature} accepts none of the inputs that were "
                 f"generated for it ({complaint}). Set `samples` to a file of real rows, or "
                 "`verify: load` to publish without comparing answers."
