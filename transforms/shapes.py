@@ -1,6 +1,12 @@
-"""How messages and pages write a tensor's shape."""
+"""A tensor's shape as plain sizes, and as text."""
 
 from collections.abc import Iterable
+from typing import Any
+
+
+def sizes_of(shape: Any) -> tuple[int | None, ...] | None:
+    """Of a `tf.TensorShape`; None if its rank is unknown."""
+    return None if shape.rank is None else tuple(shape.as_list())
 
 
 def shape_text(sizes: Iterable[int | None] | None) -> str:

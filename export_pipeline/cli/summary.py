@@ -114,15 +114,10 @@ def _cells(result: Result) -> dict[str, str]:
         "source": figures.size(before) if before else "",
         "result": figures.size(after) if after else "",
         "ratio": f"{after / before:.2f}" if before and after else "",
-        "error": _figure(gate.get("max_error"), ".2g"),
-        "agreement": _figure(gate.get("min_agreement"), ".4g"),
+        "error": figures.formatted(gate.get("max_error"), ".2g", ""),
+        "agreement": figures.formatted(gate.get("min_agreement"), ".4g", ""),
         "why": result.reason,
     }
-
-
-def _figure(value: float | str | None, form: str) -> str:
-    """A manifest holds infinity and NaN as text."""
-    return "" if value is None else format(float(value), form)
 
 
 def _nearby(path: str | None) -> str:

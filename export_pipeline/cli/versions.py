@@ -65,9 +65,9 @@ def _print_table(rows: list[dict[str, Any]], check: bool) -> None:
             str(row["created"] or "-").replace("T", " ").removesuffix("Z"),
             row["precision"] or "-",
             figures.size(row["bytes"]),
-            _figure(gate.get("max_error"), ".2g"),
-            _figure(gate.get("min_agreement"), ".2%"),
-            _figure((gate.get("accuracy") or {}).get("result"), ".2%"),
+            figures.formatted(gate.get("max_error"), ".2g"),
+            figures.formatted(gate.get("min_agreement"), ".2%"),
+            figures.formatted((gate.get("accuracy") or {}).get("result"), ".2%"),
         )
         style = "red" if row["problems"] else "dim"
         table.add_row(*map(terminal.text, cells), terminal.text(_remarks(row), style))
@@ -76,10 +76,6 @@ def _print_table(rows: list[dict[str, Any]], check: bool) -> None:
         for problem in row["problems"]:
             report = terminal.print_error if check else terminal.print_warning
             report(f"version {row['version']}: {problem}")
-
-
-def _figure(value: object, form: str) -> str:
-    return format(value, form) if isinstance(value, int | float) else "-"
 
 
 def _remarks(row: dict[str, Any]) -> str:

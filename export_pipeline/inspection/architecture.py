@@ -6,6 +6,7 @@ from typing import Any
 
 from export_pipeline.inspection.contents import Contents
 from export_pipeline.inspection.keras_files import layer_name, layers
+from export_pipeline.transforms.sources.keras_config import settings_of
 
 _NOT_COMPUTED_WITH = {"name", "layers", "shared_object_id", "build_config", "compile_config"}
 _WIRING = {"inbound_nodes", "input_layers", "output_layers"}
@@ -43,11 +44,10 @@ def _settings(config: dict[str, Any], renamed: Mapping[str, str]) -> dict[str, d
     """Each setting of the model and of each layer, as text."""
     found: dict[str, dict[str, str]] = {}
     for layer in (config, *layers(config)):
-        given = layer["config"] if isinstance(layer.get("config"), dict) else {}
         own = {
             "class": layer.get("class_name"),
             "inbound_nodes": layer.get("inbound_nodes"),
-            **given,
+            **settings_of(layer),
         }
         if layer.get("class_name") == "Sequential":
             own["input_layers"] = [layer_name(inner) for inner in layers(layer)]

@@ -21,6 +21,12 @@ def number(value: float | None) -> str:
     return f"{mantissa}e{int(exponent)}" if exponent else mantissa
 
 
+def formatted(value: Any, form: str, missing: str = "-") -> str:
+    """A figure of a manifest, which holds infinity and NaN as text."""
+    is_figure = isinstance(value, int | float) or value in ("inf", "-inf", "nan")
+    return format(float(value), form) if is_figure else missing
+
+
 def percent(share: float | None, digits: int = 1) -> str:
     """A share that is not quite 0 or 1 never looks as if it were."""
     if share is None:

@@ -17,6 +17,7 @@ from export_pipeline.transforms.checkpoint.names import object_path, variable_ke
 from export_pipeline.transforms.checkpoint.reader import Checkpoint
 from export_pipeline.transforms.checkpoint.table import read_table, write_table
 from export_pipeline.transforms.checkpoint.writer import copy_of, from_array, write_checkpoint
+from tests.weights.support import tf1_checkpoint
 
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=5)
 DTYPES = st.sampled_from(["float32", "float16", "float64", "int8", "int64", "bool", "complex64"])
@@ -27,14 +28,10 @@ TENSORS = st.dictionaries(
 
 
 def save(prefix, tensors):
-    values = [tf.constant(v, tf.string if v.dtype == object else None) for v in tensors.values()]
-    tf.raw_ops.SaveV2(
-        prefix=str(prefix),
-        tensor_names=list(tensors),
-        shape_and_slices=[""] * len(tensors),
-        tensors=values,
-    )
-    return Path(prefix)
+    values = {
+        k: tf.constant(v, tf.string if v.dtype == object else None) for k, v in tensors.items()
+    }
+    return Path(tf1_checkpoint(prefix, values))
 
 
 def restore(prefix, key, dtype):

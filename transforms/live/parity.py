@@ -19,6 +19,7 @@ from export_pipeline.transforms.runtime.loaders import dense_arrays
 from export_pipeline.transforms.samples.feeds import read_batches
 from export_pipeline.transforms.samples.specs import InputSpec
 from export_pipeline.transforms.savedmodel.endpoints import Arrays
+from export_pipeline.transforms.shapes import sizes_of
 from export_pipeline.transforms.tracing.naming import output_names
 
 _BARE = "output_0"
@@ -115,8 +116,7 @@ def _file_batches(
 
 
 def _input_spec(tensor: Any) -> InputSpec:
-    shape = tf.TensorShape(tensor.shape)
-    sizes = None if shape.rank is None else tuple(shape.as_list())
+    sizes = sizes_of(tf.TensorShape(tensor.shape))
     return InputSpec(np.dtype(tf.as_dtype(tensor.dtype).as_numpy_dtype), sizes)
 
 

@@ -41,7 +41,7 @@ def lambda_layers(config: Config) -> list[str]:
     """The names of the layers that would run code of the file's choosing."""
     found = []
     for item in objects_in(config):
-        settings = _settings(item)
+        settings = settings_of(item)
         if item["class_name"] == "Lambda":
             function = settings.get("function")
             module = function.get("module") if isinstance(function, dict) else None
@@ -76,7 +76,7 @@ def outside_reads(config: Config) -> list[str]:
     """The layers that would reach for other files or processes while the model loads."""
     found = []
     for item in objects_in(config):
-        settings = _settings(item)
+        settings = settings_of(item)
         if isinstance(path := settings.get("vocabulary") or settings.get("filepath"), str):
             found.append(f"{item['class_name']} reads {path}")
         function = str(settings.get("function"))
@@ -90,7 +90,7 @@ def outside_reads(config: Config) -> list[str]:
 
 def layer_classes(config: Config) -> list[str]:
     """The class of each layer, without repeats."""
-    lists = [_settings(item).get("layers", []) for item in objects_in(config)]
+    lists = [settings_of(item).get("layers", []) for item in objects_in(config)]
     layers = [config, *(layer for found in lists if isinstance(found, list) for layer in found)]
     return list(dict.fromkeys(str(x.get("class_name")) for x in layers if isinstance(x, dict)))
 
@@ -100,7 +100,7 @@ def means_otherwise_in_keras_3(config: Config) -> bool:
     # hard_sigmoid has another slope, and old recurrent layers use it by default. The weights of
     # cuDNN's layers have a layout that only Keras 2 converts.
     return any(
-        item["class_name"] in _RENAMED_CLASSES or "hard_sigmoid" in (*_settings(item).values(),)
+        item["class_name"] in _RENAMED_CLASSES or "hard_sigmoid" in (*settings_of(item).values(),)
         for item in objects_in(config)
     )
 
@@ -111,7 +111,7 @@ def mended(config: Config, for_keras_3: bool) -> Config:
     for item in objects_in(config):
         if item["class_name"] == "Sequential" and isinstance(item.get("config"), list):
             item["config"] = {"name": "sequential", "layers": item["config"]}
-        settings = _settings(item)
+        settings = settings_of(item)
         if item["class_name"] in _RENAMED_CLASSES:
             item["class_name"] = _RENAMED_CLASSES[item["class_name"]]
             settings["recurrent_activation"] = "sigmoid"
@@ -138,10 +138,10 @@ def _mend_for_keras_3(name: str, settings: Config) -> None:
         settings["axis"] = axis[0] if len(axis) == 1 else axis
     for key, value in settings.items():
         if key.endswith("_initializer") and isinstance(value, dict):
-            _settings(value).pop("dtype", None)
+            settings_of(value).pop("dtype", None)
 
 
-def _settings(item: Config) -> Config:
+def settings_of(item: Config) -> Config:
     settings = item.get("config")
     return settings if isinstance(settings, dict) else {}
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.samples.table import find_column
-from export_pipeline.transforms.shapes import shape_text
+from export_pipeline.transforms.shapes import shape_text, sizes_of
 from export_pipeline.transforms.text import listing, suggestion
 from export_pipeline.transforms.tracing import naming
 
@@ -79,5 +79,4 @@ def _check(name: str, output: Any, part: tf.Tensor, spec: tf.TensorSpec) -> None
 
 
 def _described(value: Any) -> str:
-    shape = None if value.shape.rank is None else tuple(value.shape.as_list())
-    return f"{value.dtype.name} {shape_text(shape)}"
+    return f"{value.dtype.name} {shape_text(sizes_of(value.shape))}"

@@ -1,4 +1,4 @@
-"""Checks that the tokens that a remap kept, and unknown ones, answer as they did before."""
+"""Checks a remap: the tokens that it kept, and unknown ones, must answer as they did before."""
 
 import itertools
 from collections.abc import Iterator, Sequence

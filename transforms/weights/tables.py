@@ -98,9 +98,7 @@ def _uses_of_asset(model: SavedModel, flows: Flows, fed: Ref) -> list[Use]:
 
 
 def _is_vector(node: NodeDef, size: int) -> bool:
-    return node.op == "Const" and [d.size for d in node.attr["value"].tensor.tensor_shape.dim] == [
-        size
-    ]
+    return node.op == "Const" and ops.shape_of(node.attr["value"].tensor.tensor_shape) == (size,)
 
 
 def _ids_beside(flows: Flows, body: Body, words: NodeDef) -> Iterator[NodeDef]:

@@ -18,6 +18,7 @@ from export_pipeline.transforms.savedmodel.endpoints import endpoints
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.state import read_state
 from export_pipeline.transforms.text import bulleted
+from export_pipeline.transforms.traversal import reachable
 from export_pipeline.transforms.weights.combine import Record, describe_file
 from export_pipeline.transforms.weights.revision import EditableWeights
 from export_pipeline.transforms.weights.values import Value
@@ -88,16 +89,16 @@ def _variables(editable: EditableWeights, root: Any, function: Any) -> dict[str,
     """The variables that the signature reads, by checkpoint key."""
     read = {id(variable.handle) for variable in function.variables}
     if graph := editable.checkpoint.object_graph:
-        found, objects, waiting = {}, {0: root}, [0]
-        while waiting:
-            node, owner = graph.nodes[n := waiting.pop()], objects[n]
-            if isinstance(owner, tf.Variable) and node.attributes:
-                found[node.attributes[0].checkpoint_key] = owner
-            children = tf.train.TrackableView.children(owner)
-            for child in node.children:
-                if child.node_id not in objects and child.local_name in children:
-                    objects[child.node_id] = children[child.local_name]
-                    waiting.append(child.node_id)
+
+        def held(entry: tuple[int, Any]) -> list[tuple[int, Any]]:
+            live, stored = tf.train.TrackableView.children(entry[1]), graph.nodes[entry[0]].children
+            return [(c.node_id, live[c.local_name]) for c in stored if c.local_name in live]
+
+        found = {
+            graph.nodes[n].attributes[0].checkpoint_key: owner
+            for n, owner in reachable([(0, root)], held, key=lambda entry: entry[0])
+            if isinstance(owner, tf.Variable) and graph.nodes[n].attributes
+        }
     else:
         by_name = {variable.name.removesuffix(":0"): variable for variable in function.variables}
         found = {
