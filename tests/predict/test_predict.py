@@ -62,6 +62,15 @@ def test_a_label_is_left_out_of_the_columns_that_make_up_an_input(tmp_path):
     assert in_process(*rows, label="y") == [{"output_0": 3.0}]
 
 
+def test_text_in_a_named_encoding_is_answered_row_for_row(saved, tmp_path):
+    (file := tmp_path / "in.csv").write_bytes('text\nда\n""\nNA\n'.encode("cp1251"))
+    request = PredictRequest(str(saved), str(file), "", "lengths", encoding="cp1251")
+
+    job.run(request, tmp_path, str(tmp_path))
+
+    assert [answer["length"] for answer in lines_of(tmp_path / "output")] == [4, 0, 2]
+
+
 def test_the_command_answers_in_order_and_reports_rejected_rows_by_line(saved, tmp_path):
     cells = [str(n * n) for n in range(10_000)]
     cells[3], cells[5000], cells[9000] = "-1", "many", "1,2"

@@ -105,6 +105,7 @@ def test_the_header_is_found_without_knowing_the_names(tmp_path, name):
         ("a.tsv", "x\tday\n1,250\t24.12\n", "'1,250' is ambiguous"),
         ("a.csv", "s,x\na,1\nb,2\nTotal,3\n", "line 4: it looks like the total"),
         ("a.tsv", 'x\ts\n1\t"a\n2\tb"\n', "line 2: a quote here may join several lines"),
+        ("a.csv", "0\n0.5\n", "line 1: it could be a row, or the names that pandas"),
         ("a.csv", "x,x\n1,2\n", "2 columns called 'x'"),
         ("a.csv", "xs,z\n1,2\n", "no column for the input 'x'. Its columns are 'xs' and 'z'"),
         ("a.csv", "w\n1\n", "no column for the input 'x'"),

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import itertools
 import math
 import re
@@ -45,6 +44,7 @@ class DelimitedTable(Table):
             if not _INDEX_COLUMN.fullmatch(name)
         }
         self.columns = list(self._named.values())
+        self._least = max(self._named, default=-1) + 1
         for name, count in collections.Counter(self.columns).items():
             if count > 1:
                 raise ExportError(f"{path} has {count} columns called {name!r}. Rename them.")
@@ -55,10 +55,10 @@ class DelimitedTable(Table):
         ]
         columns = {name: [cells[index] for cells in rows] for index, name in self._named.items()}
         self.notations = notations(columns, layout.delimiter)
-
-    @functools.cached_property
-    def _least(self) -> int:
-        return max(self._named, default=-1) + 1
+        only_numbers = all(notation.only_numbers for notation in self.notations.values())
+        if layout.has_header and layout.header in (["0"], ["0", "1"]) and only_numbers:
+            problem = "it could be a row, or the names that pandas gives to columns"
+            raise self.error(layout.first_line - 1, f"{problem}. Start with a header of words")
 
     def rows(self, columns: Sequence[str]) -> Iterator[Row]:
         header = self._layout.header
@@ -153,7 +153,7 @@ def _layout_with(delimiter: str, lines: list[Line], wanted: set[str]) -> _Layout
         return _Layout(delimiter, [], 1, False, ())
     hits = [len(wanted & {folded(cell.lstrip("#")) for cell in cells}) for _, cells in records[:30]]
     at = _best_header(hits, records) if any(hits) else _likely_header(records)
-    if at and not _is_below_titles(at, records):
+    if at and max(hits) < 2 and not _is_below_titles(at, records):
         at = 0
     line, header = records[at]
     regular = sum(_width(cells) <= len(header) <= len(cells) for _, cells in records[at:])
@@ -163,9 +163,7 @@ def _layout_with(delimiter: str, lines: list[Line], wanted: set[str]) -> _Layout
         width = max(_width(cells) for _, cells in records[at:] if len(cells) == len(header))
         # With no header to mark the start, a line with gaps or numbers above this one is a row.
         first = next(
-            number
-            for number, cells in found
-            if number == line or all(looks_numeric(c) or is_missing_number(c) for c in cells)
+            number for number, cells in found if number == line or all(map(_is_value, cells))
         )
         return _Layout(delimiter, [str(n) for n in range(width)], first, False, score)
     header = [header[0].removeprefix("# "), *header[1:]]
@@ -199,17 +197,19 @@ def _likely_header(records: list[tuple[int, list[str]]]) -> int:
         if _width(cells) >= usual and 2 * sum(map(bool, cells)) >= usual
     ] or [0]
     first, second = full[0], full[min(1, len(full) - 1)]
-    # A title as wide as the table has a gap or a number, and is followed by the only line of words.
+    # A title as wide as the table is set apart, and followed by the only line of words.
     set_apart = records[second][0] > records[second - 1][0] + 1
-    has_numbers = [any(map(looks_numeric, cells)) for _, cells in records]
-    words = not has_numbers[second] and not any(map(is_missing_number, records[second][1]))
-    below = has_numbers[second + 1 :]
-    is_title = words and below and all(below) and (set_apart or has_numbers[first])
-    return second if is_title else first
+    below = [any(map(looks_numeric, cells)) for _, cells in records[second + 1 :]]
+    words = not any(map(_is_value, records[second][1]))
+    return second if set_apart and words and below and all(below) else first
+
+
+def _is_value(cell: str) -> bool:
+    return looks_numeric(cell) or is_missing_number(cell)
 
 
 def _is_header(cells: list[str], below: list[tuple[int, list[str]]]) -> bool:
-    if not all(looks_numeric(cell) or is_missing_number(cell) for cell in cells):
+    if not all(map(_is_value, cells)):
         return True
     # pandas calls unnamed columns 0, 1, 2...
     named = cells[1:] if cells[0] == "" else cells
