@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from export_pipeline import storage
 from export_pipeline.cli import terminal
 from export_pipeline.config import paths
 from export_pipeline.config.fields import FunctionName
@@ -79,7 +80,7 @@ def model_location(text: str) -> str:
 def refuse_missing(*locations: str) -> None:
     """Saves the wait for TensorFlow, where a path is mistyped."""
     for location in locations:
-        if not (paths.is_url(location) or paths.exists(location)):
+        if not (storage.is_remote(location) or paths.exists(location)):
             raise UsageError(f"{location} does not exist. Check the path.")
 
 

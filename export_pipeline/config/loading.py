@@ -1,21 +1,22 @@
 """From a config file, or a mapping of keys, to checked settings with absolute paths."""
 
 import fnmatch
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from export_pipeline import storage
 from export_pipeline.config import document, paths
 from export_pipeline.config.fields import FunctionName, KeyProblem, known_keys
 from export_pipeline.config.problems import Problem, line_of, problems_in
 from export_pipeline.config.settings import Settings, idle_keys
 from export_pipeline.transforms.errors import ExportError, UsageError
-from export_pipeline.transforms.text import read_text, suggestion
+from export_pipeline.transforms.samples.decoding import read_text
+from export_pipeline.transforms.text import suggestion
 
-RemoteGlob = Callable[[str], Sequence[str]]
 _PROBLEMS_SHOWN = 10
 
 
@@ -47,9 +48,7 @@ class _Export:
     line: int | None
 
 
-def load_config(
-    path: str | Path, *, only: Sequence[str] = (), remote_glob: RemoteGlob | None = None
-) -> Config:
+def load_config(path: str | Path, *, only: Sequence[str] = ()) -> Config:
     """Reads a config, or raises a UsageError that lists its faults by line.
 
     `only` selects exports by name or pattern; the files of the others need not be there.
@@ -61,7 +60,7 @@ def load_config(
         raise UsageError(str(error)) from error
     try:
         top = _top_level(document.parse(text, str(path)))
-        exports = _all_exports(top, file.parent, remote_glob)
+        exports = _all_exports(top, file.parent)
         _refuse(_shared_names(exports))
         exports = _selected(exports, only)
         _refuse([problem for export in exports for problem in _missing_files(export)])
@@ -124,7 +123,7 @@ def _top_level(given: Any) -> document.Map:
     return top
 
 
-def _all_exports(top: document.Map, base: Path, remote_glob: RemoteGlob | None) -> list[_Export]:
+def _all_exports(top: document.Map, base: Path) -> list[_Export]:
     keys = Settings.spelled_keys()
     defaults = _section(top.get("defaults") or {}, keys, "`defaults`", line_of(top, "defaults"))
     exports: list[_Export] = []
@@ -134,7 +133,7 @@ def _all_exports(top: document.Map, base: Path, remote_glob: RemoteGlob | None) 
         try:
             merged = _with_defaults(_section(entry, keys, "an export", line), defaults)
             settings = _validated(merged, base, line)
-            exports += _expanded(_Export(settings, merged, line), remote_glob)
+            exports += _expanded(_Export(settings, merged, line))
         except _Problems as found:
             problems += found.problems
     _refuse(problems)
@@ -165,7 +164,7 @@ def _source_path(settings: Settings) -> str | None:
     return settings.source
 
 
-def _expanded(export: _Export, remote_glob: RemoteGlob | None) -> Iterator[_Export]:
+def _expanded(export: _Export) -> Iterator[_Export]:
     """One export for each match of the source, with `{stem}` filled in."""
     settings, line = export.settings, line_of(export.keys, "source")
     pattern = _source_path(settings)
@@ -174,15 +173,7 @@ def _expanded(export: _Export, remote_glob: RemoteGlob | None) -> Iterator[_Expo
             raise _Problems(Problem(export.line, "{stem} needs a `source` that is a path or glob"))
         yield export
         return
-    found: Sequence[str] = [pattern]
-    if paths.is_glob(pattern):
-        if paths.is_url(pattern) and not remote_glob:
-            raise _Problems(Problem(line, f"the bucket glob {pattern} cannot be listed here"))
-        found = (
-            remote_glob(pattern)
-            if remote_glob and paths.is_url(pattern)
-            else paths.matches(pattern)
-        )
+    found = storage.glob(pattern) if paths.is_glob(pattern) else [pattern]
     if not found:
         raise _Problems(Problem(line, f"`source`: nothing matches {pattern}"))
     sources = paths.as_sources([match.rstrip("/") for match in found])
@@ -243,7 +234,7 @@ def _missing_files(export: _Export) -> Iterator[Problem]:
     }
     for key, locations in named.items():
         for location in filter(None, locations):
-            if paths.is_url(location) or paths.exists(location) or paths.matches(location):
+            if storage.is_remote(location) or paths.exists(location) or storage.glob(location):
                 continue
             yield Problem(line_of(export.keys, key), f"`{key}`: {_not_found(Path(location))}")
     if (source := _source_path(settings)) and settings.source == source and source.endswith(".py"):
@@ -252,6 +243,6 @@ def _missing_files(export: _Export) -> Iterator[Problem]:
 
 
 def _not_found(path: Path) -> str:
-    neighbours = [Path(match).name for match in paths.matches(str(path.parent / "*"))]
+    neighbours = [Path(match).name for match in storage.glob(path.parent / "*")]
     hint = suggestion(path.name, neighbours)
     return f"{path} does not exist. {hint if hint.endswith('?') else 'Check the path'}"

@@ -1,26 +1,22 @@
 """Paths as a config writes them: relative to it, with `~`, or as globs."""
 
-import fnmatch
 import os
 import re
 from pathlib import Path
 
-_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
+from export_pipeline.storage import glob, is_remote
+from export_pipeline.storage.listing import WILDCARD
+from export_pipeline.transforms.sources.checkpoint import PART, STATE_FILE
+
 _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:/+")
 _OUTPUTS = ("gs://", "s3://", "file://")
 _VARIABLE = re.compile(r"\$\{\w+\}|(?:^|(?<=/))\$[A-Z_]\w*")
-_WILDCARD = re.compile(r"[*?]|\[.+\]")
-_CHECKPOINT_PART = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})$")
-
-
-def is_url(location: str) -> bool:
-    return bool(_URL.match(location))
 
 
 def absolute(location: str, base: str | Path) -> str:
     """`location` as seen from the folder `base`. A bucket's URL stays as it is."""
     location = location.removeprefix("file://")
-    if is_url(location):
+    if is_remote(location):
         scheme, _, rest = location.partition("://")
         return f"{scheme.lower()}://{rest}"
     path = Path(base).absolute() / os.path.expanduser(location)  # noqa: PTH111 (never raises)
@@ -49,50 +45,32 @@ def exists(location: str) -> bool:
 
 def is_glob(location: str) -> bool:
     """Whether it has wildcards. Brackets in the name of something that exists are just brackets."""
-    if is_url(location):
-        return bool(_WILDCARD.search(location))
+    if is_remote(location):
+        return bool(WILDCARD.search(location))
     path = Path(location)
     return any(
-        _WILDCARD.search(part.name) and not exists(str(part)) for part in (path, *path.parents)
+        WILDCARD.search(part.name) and not exists(str(part)) for part in (path, *path.parents)
     )
 
 
 def matches(pattern: str) -> list[str]:
-    """The local paths that an absolute path or glob names, sorted. Hidden files need their dot."""
-    root, *parts = Path(pattern).parts
-    found = [Path(root)]
-    for index, part in enumerate(parts):
-        last = index == len(parts) - 1
-        found = [match for folder in found for match in _step(folder, part, last)]
-    return sorted(set(map(str, found)))
-
-
-def _step(folder: Path, part: str, last: bool) -> list[Path]:
-    if os.path.exists(folder / part):  # noqa: PTH110 (never raises)
-        return [folder / part]
-    if not _WILDCARD.search(part) or not folder.is_dir() or not os.access(folder, os.R_OK):
-        return []
-    shown = [p for p in folder.iterdir() if part.startswith(".") or not p.name.startswith(".")]
-    if part == "**" and not last:
-        below = [p for p in shown if p.is_dir() and not p.is_symlink()]
-        return [folder, *(deeper for p in below for deeper in _step(p, part, last))]
-    return [path for path in shown if fnmatch.fnmatchcase(path.name, part)]
+    return glob(pattern)
 
 
 def as_sources(found: list[str]) -> list[str]:
     """Matches of a glob, with the files of each checkpoint replaced by its prefix."""
     prefixes = {path.removesuffix(".index") for path in found if path.endswith(".index")}
-    state_files = {f"{prefix.rpartition('/')[0]}/checkpoint" for prefix in prefixes}
-    others = {path for path in found if _CHECKPOINT_PART.sub("", path) not in prefixes}
+    state_files = {f"{prefix.rpartition('/')[0]}/{STATE_FILE}" for prefix in prefixes}
+    others = {path for path in found if PART.sub(r"\1", path) not in prefixes}
     return sorted(prefixes | (others - state_files))
 
 
 def stem(pattern: str, match: str) -> str:
     """The part of `match` that the last wildcard stands in, without a model file's suffix."""
     wanted, parts = pattern.rstrip("/").split("/"), match.rstrip("/").split("/")
-    wild = (n for n, part in enumerate(reversed(wanted), 1) if _WILDCARD.search(part))
+    wild = (n for n, part in enumerate(reversed(wanted), 1) if WILDCARD.search(part))
     from_end = next(wild, 1) if is_glob(pattern) else 1
     name = parts[-min(from_end, len(parts))]
-    if is_url(match):
+    if is_remote(match):
         return re.sub(r"\.(keras|h5|hdf5|py)$", "", name) if from_end == 1 else name
     return Path(name).stem if from_end == 1 and Path(match).is_file() else name

@@ -123,6 +123,11 @@ class Settings(Section):
         False, description="Run the Python bytecode of Lambda layers in a Keras file."
     )
 
+    @property
+    def to_train_on(self) -> bool:
+        """Whether the result is one to go on training from, and not to serve."""
+        return self.format != "savedmodel"
+
     @field_validator("signatures", mode="before")
     @classmethod
     def _names_alone_are_kept(cls, given: Any) -> Any:
@@ -139,7 +144,7 @@ class Settings(Section):
             raise KeyProblem(key, f"`{key}` {reason}")
         if self.precision == "auto" and self.verify != "outputs":
             raise KeyProblem("verify", "`precision: auto` asks the gate, so keep `verify: outputs`")
-        if self.format != "savedmodel" and self.preprocess:
+        if self.to_train_on and self.preprocess:
             raise KeyProblem("format", f"`format: {self.format}` cannot hold `preprocess`")
         allowed = _TRAINABLE_PRECISIONS.get(self.format)
         if allowed and self.precision not in (None, *allowed):

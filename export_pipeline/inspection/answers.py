@@ -18,8 +18,6 @@ from export_pipeline.transforms.runtime.runner import ModelRunner
 from export_pipeline.transforms.samples.calls import make_calls
 from export_pipeline.transforms.savedmodel.endpoints import Arrays
 from export_pipeline.transforms.savedmodel.model import SavedModel
-from export_pipeline.transforms.sources.keras_file import load_keras
-from export_pipeline.transforms.tracing.save import save_traced
 
 _ONLY_MEASURE = Limits(default_error=math.inf, default_agreement=0)
 
@@ -53,8 +51,7 @@ def _runnable(contents: Contents, folder: Path) -> SavedModel:
             f"{contents.location} has no signature to run samples through. Export it first, or "
             "leave out --samples."
         )
-    save_traced(load_keras(contents.source.path), folder)
-    return SavedModel(folder)
+    return SavedModel(contents.source.to_saved_model(folder))
 
 
 def _answers(

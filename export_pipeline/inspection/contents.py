@@ -12,7 +12,7 @@ from export_pipeline.transforms.graph.program import Program
 from export_pipeline.transforms.progress import Progress
 from export_pipeline.transforms.savedmodel.interface import Signature
 from export_pipeline.transforms.savedmodel.model import SavedModel
-from export_pipeline.transforms.sources.detect import Source
+from export_pipeline.transforms.sources.source import Source
 
 Role = Literal["weight", "optimizer", "unused"]
 """Serving needs a weight. The other two are dead weight."""

@@ -19,8 +19,9 @@ from export_pipeline.inspection.contents import Contents, Role, Stored
 from export_pipeline.transforms.checkpoint.statistics import is_numeric
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.savedmodel.interface import Signature, TensorInfo
-from export_pipeline.transforms.sources.detect import Source, archive_format
 from export_pipeline.transforms.sources.keras_archive import WeightsOnly, read_archive
+from export_pipeline.transforms.sources.keras_model import archive_format
+from export_pipeline.transforms.sources.source import Source
 from export_pipeline.transforms.weights.names import in_natural_order
 
 _CHUNK_VALUES = 1 << 20

@@ -10,6 +10,9 @@ from export_pipeline.inspection.contents import Contents
 from export_pipeline.inspection.keras_files import open_keras
 from export_pipeline.inspection.tensorflow_files import open_checkpoint, open_saved_model
 from export_pipeline.transforms.sources.detect import detect
+from export_pipeline.transforms.sources.keras_model import KerasSource
+from export_pipeline.transforms.sources.saved_model import SavedModelSource
+from export_pipeline.transforms.sources.source import Source
 
 
 @contextlib.contextmanager
@@ -17,13 +20,21 @@ def opened(location: str) -> Iterator[Contents]:
     """The model at `location`, or the newest one in a folder of versions or checkpoints."""
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="catalog-")))
-        source = detect(storage.fetch(location, scratch, newest_only=True))
-        if source.kind == "keras":
-            contents = open_keras(source, scratch, stack)
-        elif source.kind == "checkpoint":
-            contents = open_checkpoint(source)
-        else:
-            contents = open_saved_model(source)
+        source = storage.fetch_source(location, scratch)
+        contents = _open(source, scratch, stack)
         contents.location = location if storage.is_remote(location) else str(source.path)
         contents.tensors.sort(key=lambda tensor: tensor.role != "weight")
         yield contents
+
+
+def _open(source: Source, scratch: Path, stack: contextlib.ExitStack) -> Contents:
+    """A kind whose weights cannot be read where they lie is shown as the SavedModel it makes."""
+    if isinstance(source, SavedModelSource):
+        return open_saved_model(source)
+    if isinstance(source, KerasSource):
+        return open_keras(source, scratch, stack)
+    if source.checkpoint:
+        return open_checkpoint(source)
+    contents = _open(detect(source.to_saved_model(scratch / "converted")), scratch, stack)
+    contents.source, contents.format = source, source.title
+    return contents

@@ -16,15 +16,16 @@ from export_pipeline.transforms.graph.program import Program, Reach
 from export_pipeline.transforms.savedmodel.interface import interface_of
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.state import read_state
-from export_pipeline.transforms.sources.detect import Source
+from export_pipeline.transforms.sources.saved_model import SavedModelSource
+from export_pipeline.transforms.sources.source import Source
 from export_pipeline.transforms.weights.inventory import Weight, inventory
 from export_pipeline.transforms.weights.names import in_natural_order, own_path, readable_names
 
 
-def open_saved_model(source: Source) -> Contents:
+def open_saved_model(source: SavedModelSource) -> Contents:
     model = SavedModel(source.saved_model)
-    kind = "tf.Transform output" if source.kind == "transform" else "SavedModel"
-    contents = Contents(source, f"{'TF2' if model.is_tf2 else 'TF1'} {kind}", saved_model=model)
+    title = f"{'TF2' if model.is_tf2 else 'TF1'} {source.title}"
+    contents = Contents(source, title, saved_model=model)
     _add_graph(contents, model.program, model.serving_reach())
     contents.signatures = interface_of(model)
     folder = model.folder / "assets"

@@ -97,7 +97,7 @@ def _pipeline_of(jobs: Sequence[Job], runner: Runner) -> tuple[Any, Sequence[Job
 
     pipeline = runner.pipeline()
     if not runner.shared_disk:
-        jobs = list(map(Uploader(jobs[0].staging).ship, jobs))
+        jobs = list(map(Uploader(jobs[0].staging).upload, jobs))
     add_jobs(pipeline, jobs)
     return pipeline, jobs
 

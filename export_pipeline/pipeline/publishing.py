@@ -3,13 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
-from export_pipeline import storage
 from export_pipeline.plan.identity import libraries
-from export_pipeline.plan.inputs import Inputs
 from export_pipeline.plan.job import Job
 from export_pipeline.plan.retention import pruned
 from export_pipeline.plan.unchanged import holds_on
-from export_pipeline.transforms.errors import ExportError
 from export_pipeline.versions import Manifest, Version, VersionStore
 
 _NOT_IN_NOTES = ("plan", "gate", "figures")
@@ -20,7 +17,7 @@ def publish(job: Job, folder: Path) -> Job:
     holds = holds_on(job.identity, store)  # A rollback may have come while the export ran.
     if holds and not job.run_options.force:
         return job.ending("held", store.newest(), reason=str(next(iter(holds.values()))), notes={})
-    job = noting_moved_inputs(job)
+    job = with_changed_inputs(job)
     version = store.publish(folder, _manifest(job), job.id, job.settings.version_number)
     for source_key in holds:
         store.release(source_key)
@@ -44,19 +41,14 @@ def loads_from(location: str) -> bool:
     return "[" not in location and "\\" not in location
 
 
-def noting_moved_inputs(job: Job) -> Job:
+def with_changed_inputs(job: Job) -> Job:
     """If an input was written to since it was hashed, no later run may trust the key."""
-    # Once shipped, the launcher's files are out of reach, and their copies cannot change.
-    watched = {place for place in job.stamps if storage.is_remote(place) or not job.uploaded}
-    try:
-        now = Inputs(job.settings, only=watched).stamps()
-    except (ExportError, OSError):
-        now = {}
-    moved = sorted(place for place in watched if now.get(place) != job.stamps[place])
-    if not moved:
+    assert job.inputs
+    # Once uploaded, the launcher's files are out of reach, and their copies cannot change.
+    if not (changed := job.inputs.changed(in_buckets_only=bool(job.uploaded))):
         return job
     identity = replace(job.identity, parts=job.identity.parts | {"an input in use": job.id})
-    warning = f"{moved[0]} was written to during the export, so the next run will export it again"
+    warning = f"{changed[0]} was written to during the export, so the next run will export it again"
     return replace(job, identity=identity).warning(warning)
 
 

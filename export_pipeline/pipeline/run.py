@@ -31,7 +31,7 @@ def run_config(
     watcher: Watcher,
 ) -> list[Result]:
     """Runs every export of a config as one Beam pipeline. The results are in the config's order."""
-    config = load_config(os.fspath(file), only=only, remote_glob=storage.glob)
+    config = load_config(os.fspath(file), only=only)
     runner = Runner(beam_options)
     if not runner.shared_disk and not storage.is_remote(config.output):
         raise UsageError(

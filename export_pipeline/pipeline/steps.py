@@ -172,7 +172,7 @@ def _add_figures(job: Job, _worker: WorkerFiles) -> Job:
 
 def _is_to_train_on(work: Work) -> bool:
     """Such a format is written from the live model, and loaded back into it."""
-    return work.settings.format != "savedmodel"
+    return work.settings.to_train_on
 
 
 STEPS = (

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from export_pipeline import storage
 from export_pipeline.config.fields import FunctionName
-from export_pipeline.pipeline.publishing import noting_moved_inputs
-from export_pipeline.pipeline.worker_files import SHIPPED
-from export_pipeline.plan.inputs import Inputs, module_file
+from export_pipeline.pipeline.publishing import with_changed_inputs
+from export_pipeline.pipeline.worker_files import UPLOADED
+from export_pipeline.plan.inputs import module_file
 from export_pipeline.plan.job import Job, UploadedFiles
 from export_pipeline.storage.parallel import in_parallel
 from export_pipeline.transforms.errors import ExportError
@@ -22,17 +22,18 @@ MOST_MODULES = 10_000
 
 
 class Uploader:
-    """Ships each file, and each folder of code, once for a run."""
+    """Uploads each file, and each folder of code, once for a run."""
 
     def __init__(self, staging: str) -> None:
         self._staging = staging
         self._files: set[Path] = set()
         self._archives: dict[Path, str] = {}
 
-    def ship(self, job: Job) -> Job:
+    def upload(self, job: Job) -> Job:
         try:
-            files = Inputs(job.settings).local_files()
-            in_parallel(self._upload, [file for file in files if file not in self._files])
+            assert job.inputs
+            files = job.inputs.local_files()
+            in_parallel(self._upload_file, [file for file in files if file not in self._files])
             root = _code_root(job)
             if root and root not in self._archives:
                 self._archives[root] = self._archive(root)
@@ -40,10 +41,10 @@ class Uploader:
             return job.failing(error)
         code, import_path = (self._archives[root], (str(root),)) if root else (None, ())
         uploaded = UploadedFiles(tuple(map(str, files)), code, import_path)
-        return replace(noting_moved_inputs(job), uploaded=uploaded)
+        return replace(with_changed_inputs(job), uploaded=uploaded)
 
-    def _upload(self, file: Path) -> None:
-        storage.upload(file, f"{self._staging}/{SHIPPED}{file}")
+    def _upload_file(self, file: Path) -> None:
+        storage.upload(file, f"{self._staging}/{UPLOADED}{file}")
         self._files.add(file)
 
     def _archive(self, root: Path) -> str:

@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from export_pipeline import storage
-from export_pipeline.config.fields import FunctionName
+from export_pipeline.config.fields import Location
 from export_pipeline.config.loading import settings_from
 from export_pipeline.config.settings import Settings
 from export_pipeline.isolation import prepare_children, run_in_child
+from export_pipeline.plan.inputs import Inputs
 from export_pipeline.stages.work import Work, manifest_in
 from export_pipeline.transforms.sources.detect import detect
 
@@ -41,17 +41,14 @@ def _settings(source: str, keys: dict[str, Any]) -> Settings:
 
 
 def _fetched(settings: Settings, scratch: Path) -> Settings:
-    return settings.map_locations(
-        lambda at: str(storage.fetch(at, scratch, newest_only=at == settings.source))
-    )
+    """The settings with their exact inputs, on this machine."""
+    inputs = Inputs(settings)
+    return inputs.settings.map_locations(lambda path: str(inputs.fetch(path, scratch)))
 
 
 def _on_disk(settings: Settings) -> Path | None:
     """The source's SavedModel, if it is one already."""
-    if not settings.source or isinstance(settings.source, FunctionName):
-        return None
-    found = detect(settings.source)
-    return found.saved_model if found.kind in ("savedmodel", "transform") else None
+    return detect(settings.source).saved_model if isinstance(settings.source, Location) else None
 
 
 def _traced(settings: Settings, scratch: Path) -> Work:

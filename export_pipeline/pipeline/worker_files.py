@@ -18,7 +18,7 @@ from export_pipeline.plan.result import Result
 from export_pipeline.stages.work import Work
 from export_pipeline.storage.parallel import in_parallel
 
-SHIPPED = "shipped"
+UPLOADED = "uploaded"
 """The folder, in staging and on workers, under which the launcher's files keep their paths."""
 
 _MADE = "made"
@@ -50,12 +50,13 @@ class WorkerFiles:
         """When the last of the stage's inputs had arrived."""
 
     def work(self, *, with_code: bool) -> Work:
-        """The job's work, with every path local."""
+        """The job's work, with the inputs that planning chose and every path local."""
+        assert self._job.inputs
         self._download(self._job.staged)
         self._before = self._files_made()
-        self._receive_shipment(with_code=with_code)
+        self._download_uploads(with_code=with_code)
         work = _moved(self._job.work, lambda path: self._root / path)
-        work = replace(work, settings=work.settings.map_locations(self._local))
+        work = replace(work, settings=self._job.inputs.settings.map_locations(self._local))
         self.ready_ns = time.time_ns()
         return work
 
@@ -78,12 +79,12 @@ class WorkerFiles:
         if not isinstance(builder, FunctionName) or builder.is_file:
             return []
         if uploaded := self._job.uploaded:
-            return [str(self._shipped(folder)) for folder in uploaded.import_path]
+            return [str(self._copy_of(folder)) for folder in uploaded.import_path]
         return list(self._job.run_options.import_path)
 
     def origin(self, text: object) -> str:
         """A path or a message, with the user's own locations in place of our copies of them."""
-        told = str(text).replace(f"{self._root / SHIPPED}/", "/")
+        told = str(text).replace(f"{self._root / UPLOADED}/", "/")
         for location, copy in self._fetched.items():
             told = told.replace(f"{(self._root / copy).parent}/", f"{location.rpartition('/')[0]}/")
         return told
@@ -122,7 +123,7 @@ class WorkerFiles:
 
     def _local(self, location: str) -> str:
         if not storage.is_remote(location):
-            return str(self._shipped(location)) if self._job.uploaded else location
+            return str(self._copy_of(location)) if self._job.uploaded else location
         known = self._fetched.get(location)
         # A copy that is fetched again must lie where earlier stages saw it.
         folder = Path(*Path(known).parts[:2]) if known else Path(_FETCHED, uuid.uuid4().hex[:8])
@@ -135,19 +136,20 @@ class WorkerFiles:
         if isinstance(source, FunctionName) and location == source.module:
             home, _, name = location.rpartition("/")
             return storage.fetch(f"{home}/*.py", self._root / folder).with_name(name)
-        return storage.fetch(location, self._root / folder, newest_only=location == source)
+        assert self._job.inputs
+        return self._job.inputs.fetch(location, self._root / folder)
 
-    def _shipped(self, path: str) -> Path:
-        return self._root / SHIPPED / path.lstrip("/")
+    def _copy_of(self, path: str) -> Path:
+        return self._root / UPLOADED / path.lstrip("/")
 
-    def _receive_shipment(self, *, with_code: bool) -> None:
+    def _download_uploads(self, *, with_code: bool) -> None:
         if not (uploaded := self._job.uploaded):
             return
         if with_code and uploaded.code:
             with zipfile.ZipFile(storage.fetch(uploaded.code, self._root / "code")) as archive:
-                archive.extractall(self._root / SHIPPED)
+                archive.extractall(self._root / UPLOADED)
         in_parallel(
-            lambda path: self._bring(f"{self._job.staging}/{SHIPPED}{path}", self._shipped(path)),
+            lambda path: self._bring(f"{self._job.staging}/{UPLOADED}{path}", self._copy_of(path)),
             uploaded.files,
         )
 
@@ -158,7 +160,7 @@ class WorkerFiles:
 
     def _bring(self, location: str, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        storage.fetch(location, self._root / "incoming").replace(path)
+        storage.fetch(location, self._root / "incoming", [storage.path_at(location)]).replace(path)
 
     def _upload(self, file: Path) -> None:
         storage.upload(file, storage.join(job_folder(self._job), str(self._portable(file))))

@@ -3,7 +3,7 @@
 import functools
 import importlib.metadata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import export_pipeline
@@ -67,6 +67,9 @@ class Identity:
     analysis: str | None = None
     """What `preprocess` was analysed from. Two analyses of the same never give the same bytes."""
 
+    held: dict[str, str] = field(default_factory=dict)
+    """What stands for the model's files in `source_key`, in place of their parts."""
+
     @property
     def key(self) -> str:
         return digest([sorted(self.parts.items()), sorted(libraries().items())])
@@ -112,7 +115,7 @@ class Identity:
         return [f"{', '.join(changed)} changed"] * bool(changed) + upgrades
 
     def _of_model(self, *names: str) -> str:
-        parts = self.parts | ({"preprocess": self.analysis} if self.analysis else {})
+        parts = self.parts | self.held | ({"preprocess": self.analysis} if self.analysis else {})
         return digest([parts.get(name) for name in (*names, *_OTHER_SOURCES)])[:32]
 
 
@@ -126,25 +129,35 @@ def identify(
         if key not in _NO_EFFECT
     }
     builder = settings.source
+    keys = _OTHER_SOURCES if isinstance(builder, FunctionName) else ("source", *_OTHER_SOURCES)
+    held = {
+        key: digest(_described(settings, key, inputs, checksums, held=True))
+        for key in parts.keys() & keys
+    }
     if not isinstance(builder, FunctionName):
-        return Identity(parts)
+        return Identity(parts, held=held)
     if not builder.is_file and (file := module_file(builder.module, import_path)):
         parts["source"] = digest([builder, checksums.of([file])])
     code = digest([parts["source"], parts.get("args")])
     if settings.depends_on is not None:
-        return Identity(parts, FILES_READ, code)
-    return Identity({key: parts[key] for key in parts if key not in _BUILDER_KEYS}, TRACED, code)
+        return Identity(parts, FILES_READ, code, held=held)
+    parts = {key: parts[key] for key in parts if key not in _BUILDER_KEYS}
+    return Identity(parts, TRACED, code, held=held)
 
 
-def _described(settings: Settings, key: str, inputs: Inputs, checksums: Checksums) -> Any:
+def _described(
+    settings: Settings, key: str, inputs: Inputs, checksums: Checksums, held: bool = False
+) -> Any:
     """The value of a setting, with the content of its files in place of their paths."""
+
+    content = functools.partial(inputs.content, checksums=checksums, held=held)
 
     def visit(value: Any) -> Any:
         match value:
             case Location():
-                return inputs.content(value, checksums, named=key != "source")
+                return content(value, named=key != "source")
             case FunctionName() if value.is_file:
-                return [value.function, inputs.content(value.module, checksums, named=False)]
+                return [value.function, content(value.module, named=False)]
             case Section():
                 return {name: visit(getattr(value, name)) for name in _counted_keys(value)}
             case dict():

@@ -1,25 +1,29 @@
-"""The files behind an export's settings, and digests of their content."""
+"""Resolves what an export's settings name into exact files, once."""
 
-import contextlib
-import functools
-import glob
 import os
 import sys
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 from export_pipeline import storage
-from export_pipeline.config import paths
 from export_pipeline.config.fields import Location
 from export_pipeline.config.settings import Settings
-from export_pipeline.storage.local import DISK
+from export_pipeline.config.steps import Average, Blend, Restore, WeightStep
+from export_pipeline.storage.files import content_id
 from export_pipeline.storage.parallel import in_parallel
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.hashing import digest
 from export_pipeline.transforms.progress import Progress
-from export_pipeline.transforms.sources.detect import checkpoints_in, detect
+from export_pipeline.transforms.sources.checkpoint import checkpoints_in
+from export_pipeline.transforms.sources.detect import detect, history, oldest_first
+from export_pipeline.transforms.sources.saved_model import SavedModelSource
+from export_pipeline.transforms.sources.source import Source
+from export_pipeline.transforms.sources.transform_output import find_transform
+
+FILES = "files"
+"""The kind of an input that is no model: samples, data, a vocabulary or code."""
 
 Stamp = tuple[int, ...]
 """Changes whenever a local file is written to: unlike its mtime, its ctime cannot be set back."""
@@ -30,45 +34,138 @@ def stamp(file: Path) -> Stamp:
     return (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
 
 
-class Inputs:
-    """What one export's settings name, as it is now."""
+@dataclass(frozen=True)
+class Input:
+    """One model, or the files of one location, as planning found them."""
 
-    def __init__(self, settings: Settings, only: Container[str] | None = None) -> None:
-        self._settings = settings
-        self._files: dict[str, list[Path]] = {}
-        self._objects: dict[str, dict[str, str]] = {}
-        for location, find in _locations(settings):
-            if only is not None and location not in only:
-                continue
-            if storage.is_remote(location):
-                newest_only = location == settings.source
-                self._objects[location] = storage.content_ids(location, newest_only=newest_only)
-            else:
-                files = find(location) or _everything_at(location)
-                self._files[location] = sorted({*self._files.get(location, []), *files})
+    kind: str
+    path: Location
+    """Names just this: a version and not its folder, a prefix and not a training folder."""
+    files: dict[str, str]
+    """For each file, a cheap text that changes when it is written to."""
+
+    def has_changed(self) -> bool:
+        """A version or checkpoint that has been saved beside a model changes nothing."""
+        try:
+            if self.kind == FILES:
+                return _stamped(_files(self.path)) != self.files
+            return _stamped(detect(storage.path_at(self.path)).files) != self.files
+        except (ExportError, OSError):
+            return True
+
+
+class Inputs:
+    """What one export reads. Its key, the copies to workers and its stages all go by this.
+
+    Attributes:
+        records: by the location that the user wrote.
+        settings: as stages get them, with each record's path in place of that location.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.records: dict[str, list[Input]] = {}
+        self._held: dict[str, dict[str, str]] = {}
+        exact: dict[str, Any] = {}
+        if isinstance(settings.source, Location):
+            exact["source"] = self._model(settings.source, is_source=True)
+        if settings.weights:
+            exact["weights"] = [self._step(entry) for entry in settings.weights]
+        if (preprocess := settings.preprocess) and preprocess.from_:
+            from_ = self._transform(preprocess.from_)
+            exact["preprocess"] = preprocess.model_copy(update={"from_": from_})
+        others = settings.model_copy(update=dict.fromkeys(exact)).map_locations(self._plain)
+        self.settings = others.model_copy(update=exact)
+
+    def files(self, *locations: str) -> list[str]:
+        """The files behind these locations of the user's, or behind all."""
+        records = (record for at in locations or self.records for record in self.records[at])
+        return sorted({file for record in records for file in record.files})
 
     def local_files(self, *locations: str) -> list[Path]:
-        """The files on this machine behind these locations, or behind all."""
-        chosen = locations or self._files
-        return sorted({file for location in chosen for file in self._files.get(location, [])})
+        return [Path(file) for file in self.files(*locations) if not storage.is_remote(file)]
 
-    def stamps(self) -> dict[str, str]:
-        """For each location, a cheap text that changes when anything there is written to."""
-        local = {
-            location: [(str(file), stamp(file)) for file in files]
-            for location, files in self._files.items()
-        }
-        return {location: digest(found) for location, found in (local | self._objects).items()}
+    def fetch(self, path: str, folder: Path) -> Path:
+        """Brings the files behind a path in `settings` to `folder`, if they are in a bucket."""
+        records = (record for records in self.records.values() for record in records)
+        files = {file for record in records if record.path == path for file in record.files}
+        return storage.fetch(path, folder, in_parallel(storage.path_at, files))
 
-    def content(self, location: str, checksums: "Checksums", *, named: bool) -> Any:
-        """A model may be renamed freely. Other files' names can matter, as a suffix does."""
-        if location in self._objects:
-            found = self._objects[location]
+    def changed(self, *, in_buckets_only: bool = False) -> list[str]:
+        """The user's locations whose files have been written to since they were resolved."""
+        watched = (at for at in self.records if storage.is_remote(at) or not in_buckets_only)
+        return sorted(at for at in watched if any(map(Input.has_changed, self.records[at])))
+
+    def content(self, location: str, checksums: "Checksums", *, named: bool, held: bool) -> Any:
+        """A model may be renamed freely. Other files' names can matter, as a suffix does.
+
+        With `held`, it is the content that a rollback hold is matched by.
+        """
+        found = {file: tag for one in self.records[location] for file, tag in one.files.items()}
+        found |= self._held.get(location, {}) if held else {}
+        if storage.is_remote(location):
+            found = dict(sorted(found.items()))
         else:
-            files = self._files[location]
+            files = sorted(map(Path, found))
             found = dict(zip(map(str, files), checksums.of(files), strict=True))
         shared = len(_common_start(list(found), whole_names=named))
         return [(name[shared:], content) for name, content in found.items()]
+
+    def _add(self, location: str, kind: str, path: object, files: Iterable[Path]) -> Location:
+        record = Input(kind, Location(path), _stamped(files))
+        self.records.setdefault(location, []).append(record)
+        return record.path
+
+    def _hold(self, location: str, files: Iterable[Path]) -> None:
+        """Holds that users have stored also count some files around a model. Never change which."""
+        self._held.setdefault(location, {}).update(_stamped(files))
+
+    def _plain(self, location: str) -> Location:
+        return self._add(location, FILES, location, _files(location))
+
+    def _model(self, location: str, *, is_source: bool = False) -> Location:
+        path = storage.path_at(location)
+        model = detect(path)
+        if storage.is_remote(location):
+            is_version = is_source and model.kind == SavedModelSource.kind
+            self._hold(location, storage.files_at(str(model.path) if is_version else location))
+        elif path.is_file():
+            self._hold(location, [path])
+        return self._add(location, model.kind, model.path, model.files)
+
+    def _transform(self, location: str) -> Location:
+        output = find_transform(storage.path_at(location)).path
+        self._hold(location, _files(location))
+        return self._add(location, FILES, output, _files(str(output)))
+
+    def _step(self, entry: WeightStep) -> WeightStep:
+        exact: dict[str, Any]
+        match step := entry.step:
+            case Restore():
+                exact = {"from_": self._model(step.from_)}
+            case Blend() if step.with_:
+                exact = {"with_": self._model(step.with_)}
+            case Average():
+                exact = {"from_": self._series(step.from_, step.last)}
+            case _:
+                return entry.map_locations(self._plain)
+        return entry.model_copy(update={entry.kind: step.model_copy(update=exact)})
+
+    def _series(self, locations: Sequence[str], last: int | None) -> list[Location]:
+        """The `last` of the models at these locations, oldest first."""
+        found: list[tuple[str, Source]] = []
+        for location in locations:
+            self.records.setdefault(location, [])
+            models = _models_at(location, last)
+            found += [(location, model) for model in models]
+            path = storage.path_at(location)
+            if storage.is_remote(location) or (path.is_dir() and not checkpoints_in(path)):
+                self._hold(location, _files(location))
+            else:
+                self._hold(location, (file for model in models for file in model.files))
+        order = oldest_first([model.path for _, model in found])
+        if order != [model.path for _, model in found]:
+            found.sort(key=lambda pair: order.index(pair[1].path))
+        return [self._add(at, m.kind, m.path, m.files) for at, m in found[-(last or 0) :]]
 
 
 class Checksums:
@@ -109,50 +206,20 @@ def _common_start(names: list[str], *, whole_names: bool) -> str:
     return start[: start.rfind("/") + 1] if whole_names else start
 
 
-def _locations(settings: Settings) -> Iterator[tuple[str, Callable[[str], Sequence[Path]]]]:
-    """Each location, with a way to find the local files that count there."""
-    if isinstance(settings.source, Location):
-        yield settings.source, _detected
-        settings = settings.model_copy(update={"source": None})
-    for step in settings.weights:
-        find: Callable[[str], Sequence[Path]] = _everything_at
-        if step.average:
-            find = functools.partial(_last_checkpoints, last=step.average.last)
-        elif step.restore or step.blend:
-            find = _model_files
-        yield from ((location, find) for location in step.locations())
-    for location in settings.model_copy(update={"weights": []}).locations():
-        yield location, _everything_at
+def _stamped(files: Iterable[Path]) -> dict[str, str]:
+    return {str(f): content_id(f) if storage.is_remote(str(f)) else str(stamp(f)) for f in files}
 
 
-def _model_files(location: str) -> Sequence[Path]:
-    """In a training folder, logs and older checkpoints come and go without changing anything."""
-    with contextlib.suppress(ExportError):  # Then all that is there counts.
-        return [file for match in paths.matches(location) for file in _detected(match)]
-    return ()
+def _files(location: str) -> list[Path]:
+    """Python's bytecode comes and goes without changing anything."""
+    files = storage.files_at(location)
+    return [file for file in files if "/__pycache__/" not in str(file).removeprefix(location)]
 
 
-def _detected(location: str) -> Sequence[Path]:
-    """The files of a model, and the file by which it was named, such as `checkpoint`."""
-    return [*detect(location).files, *filter(Path.is_file, [Path(location)])]
-
-
-def _last_checkpoints(location: str, last: int | None) -> Sequence[Path]:
-    if not Path(location).is_dir():
-        return _model_files(location)
-    prefixes = checkpoints_in(location)[-(last or 0) :]
-    return [file for prefix in prefixes for file in detect(prefix).files]
-
-
-def _everything_at(location: str) -> list[Path]:
-    """The files of a file, a folder, a glob or a checkpoint prefix."""
-    found = paths.matches(location)
-    for prefix in paths.as_sources(found) or [location]:
-        if Path(f"{prefix}.index").is_file():
-            found += glob.glob(f"{glob.escape(prefix)}.*")  # noqa: PTH207
-    if not found:
-        raise ExportError(f"{location} does not exist. Check the path.")
-    files = [Path(match) for match in found if Path(match).is_file()]
-    for folder in filter(Path.is_dir, map(Path, found)):
-        files += [folder / name for name in DISK.files(str(folder)) if "__pycache__/" not in name]
-    return files
+def _models_at(location: str, last: int | None) -> list[Source]:
+    """The `last` models in a folder, or all that a glob matches."""
+    matches = sorted(storage.glob(location), key=lambda match: (len(match), match))
+    if matches in ([], [storage.absolute(location)]):
+        return [detect(path) for path in history(storage.path_at(location))[-(last or 0) :]]
+    models = (detect(storage.path_at(match)) for match in matches)
+    return list({model.path: model for model in models}.values())

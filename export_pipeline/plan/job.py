@@ -7,6 +7,7 @@ from typing import Any, Self
 from export_pipeline.config.settings import Settings
 from export_pipeline.isolation import debugging
 from export_pipeline.plan.identity import Identity
+from export_pipeline.plan.inputs import Inputs
 from export_pipeline.plan.result import Result, Status
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import Refused
@@ -47,7 +48,8 @@ class Job:
     """Its settings name the user's own locations. Relative paths start at the job's folder."""
 
     identity: Identity = field(default_factory=lambda: Identity({}))
-    stamps: dict[str, str] = field(default_factory=dict)
+    inputs: Inputs | None = None
+    """The exact files that planning chose and hashed."""
     reason: str = ""
     expected_bytes: int = 0
     """The size of the model, as far as is known before tracing."""

@@ -16,9 +16,9 @@ from export_pipeline.plan.job import Job, RunOptions
 from export_pipeline.plan.retention import pruned
 from export_pipeline.plan.unchanged import judge
 from export_pipeline.stages.work import Work
-from export_pipeline.storage.files import MODEL_FILES
 from export_pipeline.storage.locations import split_url
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.sources.saved_model import MODEL_FILES
 from export_pipeline.versions import VersionStore
 from export_pipeline.versions.manifest import MANIFEST
 
@@ -77,11 +77,10 @@ class JobPlanner:
         _refuse_writing_into_source(job, inputs)
         if not storage.is_remote(job.model_dir):
             _refuse_writing_into_version(job.model_dir)
-        stamps = inputs.stamps()  # Before the content is read, so that no later write is missed.
         identity = identify(settings, inputs, self._checksums, job.run_options.import_path)
         job = replace(
             job,
-            stamps=stamps,
+            inputs=inputs,
             identity=replace(identity, analysis=job.identity.analysis),
             expected_bytes=sum(file.stat().st_size for file in _model_files(settings, inputs)),
         )

@@ -18,10 +18,7 @@ from export_pipeline.transforms.samples.generated.examples import example_featur
 from export_pipeline.transforms.samples.table import Table
 from export_pipeline.transforms.savedmodel.endpoints import endpoints
 from export_pipeline.transforms.savedmodel.model import SavedModel
-from export_pipeline.transforms.sources.detect import detect
-from export_pipeline.transforms.sources.keras_file import load_keras
 from export_pipeline.transforms.text import suggestion
-from export_pipeline.transforms.tracing.save import save_traced
 
 _REJECTED_ROWS_LISTED = 100
 
@@ -52,15 +49,13 @@ def run(request: PredictRequest, scratch: Path, staging: str) -> PredictResult:
 
 
 def _saved_model(location: str, scratch: Path) -> SavedModel:
-    source = detect(storage.fetch(location, scratch, newest_only=True))
-    if source.kind == "keras":
-        return save_traced(load_keras(source.path, False), scratch / "traced").model
-    if source.kind == "checkpoint":
+    source = storage.fetch_source(location, scratch)
+    if source.checkpoint:
         raise UsageError(
             f"{location} is a checkpoint, which has no signature to run. Publish it with "
             "`export-pipeline export`, and give `predict` the model's folder."
         )
-    return SavedModel(source.saved_model)
+    return SavedModel(source.to_saved_model(scratch / "traced"))
 
 
 def _refuse_unloadable(model: SavedModel) -> None:

@@ -21,6 +21,7 @@ from export_pipeline.transforms.samples.formats import open_table
 from export_pipeline.transforms.samples.table import find_column
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.writing import copy_folder
+from export_pipeline.transforms.sources.transform_output import find_transform
 from export_pipeline.transforms.text import listing
 from export_pipeline.transforms.tft_bundle import layout
 from export_pipeline.transforms.tft_bundle.bundle import EXAMPLES_INPUT, Chain
@@ -34,7 +35,7 @@ def bundle(work: Work, folder: Path) -> Work:
     """Sets `traced` and `reference` to the bundle, and `live_answers` to what its halves answer."""
     settings = work.settings
     assert settings.preprocess
-    saved_transform = layout.find_transform(Path(str(settings.preprocess.from_)))
+    saved_transform = find_transform(Path(str(settings.preprocess.from_))).saved_model
     transform = Transform(saved_transform)
     warnings: list[str] = []
     if work.reference:

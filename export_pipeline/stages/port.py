@@ -25,7 +25,7 @@ _MODEL_PARTS = ("saved_model.pb", "saved_model.pbtxt", "variables", "assets")
 
 def port(work: Work, folder: Path) -> Work:
     settings = work.settings
-    if settings.format != "savedmodel":
+    if settings.to_train_on:
         return formats.write_result(work, folder)
     recipe = port_of(work)
     planner, stripped = recipe.prepare()

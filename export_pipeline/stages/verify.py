@@ -29,7 +29,7 @@ def verify(work: Work, folder: Path) -> Work:
     """Sets notes["gate"], or raises `Refused` with the figures."""
     assert work.result
     settings = work.settings
-    is_served = settings.format == "savedmodel"
+    is_served = not settings.to_train_on
     if settings.verify == "none":
         report = Report("none")
     elif model := work.result if is_served else formats.reload_result(work, folder):

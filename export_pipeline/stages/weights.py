@@ -30,7 +30,7 @@ def weights(work: Work, folder: Path) -> Work:
         work.reference, list(work.signatures.values()) if work.signatures else None
     )
     if served.model and served.checkpoint.encodings:
-        if work.settings.precision is None and work.settings.format == "savedmodel":
+        if work.settings.precision is None and not work.settings.to_train_on:
             work = replace(
                 work, source_precision=_source_precision(served.model, served.checkpoint)
             )
@@ -78,7 +78,7 @@ class _Run:
         self._settings, self._signatures = work.settings, work.signatures or {}
         self._served = served
         self._whole = EditableWeights(work.training / PREFIX) if work.training else None
-        self._training = None if work.settings.format == "savedmodel" else self._whole
+        self._training = self._whole if work.settings.to_train_on else None
         self._folders = (folder / str(number) for number in itertools.count())
 
     def step(self, number: int) -> Record:
@@ -129,8 +129,8 @@ class _Run:
         if isinstance(step, steps.Blend):
             other = EditableWeights(Path(step.with_)) if step.with_ else revision
             return combine.blend(target, other, step.rate)
-        paths = combine.oldest_first(step.from_)[-step.last if step.last else 0 :]
-        return combine.average(target, [EditableWeights(path) for path in paths])
+        # Planning has put the `last` checkpoints themselves in `from`, oldest first.
+        return combine.average(target, [EditableWeights(Path(path)) for path in step.from_])
 
     def _remap(self, step: steps.RemapVocabulary) -> Record:
         plan = Remap(step.axes, Path(step.old), Path(step.new), step.initial, step.offset)
@@ -177,7 +177,7 @@ def _warnings(settings: Settings, records: list[Record]) -> list[str]:
             )
         if entry.finetune and not record["best_step"]:
             warnings.append("finetune did not lower the loss, so the weights stay as they were.")
-        if record.get("slots_left_behind") and settings.format != "savedmodel" and not entry.blend:
+        if record.get("slots_left_behind") and settings.to_train_on and not entry.blend:
             warnings.append(
                 f"{entry.kind} left {record['slots_left_behind']} optimizer slots behind. To keep "
                 "them, give the source the same optimizer, or make the checkpoint the source."

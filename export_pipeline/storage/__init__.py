@@ -6,12 +6,13 @@ from export_pipeline.storage.files import (
     content_ids,
     exists,
     fetch,
-    glob,
+    fetch_source,
     read_bytes,
     remove_tree,
     upload,
     write_bytes,
 )
+from export_pipeline.storage.listing import files_at, glob, path_at
 from export_pipeline.storage.locations import absolute, is_remote, join
 
 __all__ = [
@@ -23,9 +24,12 @@ __all__ = [
     "content_ids",
     "exists",
     "fetch",
+    "fetch_source",
+    "files_at",
     "glob",
     "is_remote",
     "join",
+    "path_at",
     "read_bytes",
     "remove_tree",
     "upload",

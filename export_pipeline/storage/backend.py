@@ -52,8 +52,8 @@ class Backend(ABC):
         """Every file below a folder, by relative path."""
 
     @abstractmethod
-    def read(self, location: str) -> bytes:
-        """Returns a small file."""
+    def read(self, location: str, size: int | None = None) -> bytes:
+        """Returns a small file, or the first `size` bytes of any that is not empty."""
 
     @abstractmethod
     def write(self, location: str, data: bytes) -> None:

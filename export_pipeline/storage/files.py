@@ -1,29 +1,18 @@
 """Reading, writing, finding and fetching, the same for every kind of storage."""
 
-import fnmatch
 import hashlib
-import itertools
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
-from export_pipeline.storage.backend import Advance, Entry, Missing, StorageError
+from export_pipeline.storage.backend import Advance, Missing, StorageError
+from export_pipeline.storage.listing import BucketPath, files_at, path_at, split_pattern
 from export_pipeline.storage.local import DISK
-from export_pipeline.storage.locations import (
-    AnyLocation,
-    absolute,
-    is_remote,
-    join,
-    split_url,
-    version_number,
-)
+from export_pipeline.storage.locations import AnyLocation, absolute, is_remote, join
 from export_pipeline.storage.parallel import Transfer
 from export_pipeline.storage.schemes import backend_for
-
-_WILDCARD = re.compile(r"[*?[]")
-_CHECKPOINT_PART = re.compile(r"\.(index|meta|data-\d+-of-\d+)")
-MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+from export_pipeline.transforms.sources.detect import detect
+from export_pipeline.transforms.sources.source import Source
 
 
 def read_bytes(location: AnyLocation) -> bytes:
@@ -63,12 +52,6 @@ def checksum(location: AnyLocation, advance: Advance = lambda _: None) -> str:
     return digest.hexdigest()
 
 
-def glob(pattern: AnyLocation) -> list[str]:
-    """The files and folders that match, sorted. As in a shell, `*` skips hidden names."""
-    root, parts = _split_pattern(absolute(pattern))
-    return sorted(set(_matches(root, parts)))
-
-
 def upload(path: Path, location: AnyLocation) -> None:
     """Copies a local file or folder to `location`. Readers may see it half done."""
     location = absolute(location)
@@ -83,36 +66,41 @@ def upload(path: Path, location: AnyLocation) -> None:
     transfer.each(lambda file: backend.upload(file, targets[file], transfer.advance), targets)
 
 
-def fetch(location: AnyLocation, folder: Path, *, newest_only: bool = False) -> Path:
+def fetch(location: AnyLocation, folder: Path, files: Iterable[Path] | None = None) -> Path:
     """Brings a file, a folder, a checkpoint prefix or a glob to some place in `folder`.
 
     Returns the local path, prefix or glob that stands for it; a local one comes back as it is.
-    With `newest_only`, a folder of SavedModel versions gives up only its newest.
+    `files` are those to bring, where they have been chosen already.
     """
     if not is_remote(location):
         return Path(location)
     location = absolute(location)
-    root, files = _named_by(location, newest_only)
+    root, named = _by_name(location, files)
     # Two locations that end in the same name must not meet.
     target = folder / hashlib.sha256(location.encode()).hexdigest()[:12]
-    for name in files:
+    for name in named:
         if {"", ".", ".."} & set(name.split("/")):
             raise StorageError(f"{join(root, name)} cannot be the name of a local file. Rename it.")
-    transfer = Transfer("downloading", sum(entry.size for entry in files.values()))
-    transfer.each(lambda name: _download(join(root, name), target / name, transfer.advance), files)
+    transfer = Transfer("downloading", sum(file.stat().st_size for file in named.values()))
+    transfer.each(lambda name: _download(join(root, name), target / name, transfer.advance), named)
     return target / location.removeprefix(root).lstrip("/")
 
 
-def content_ids(location: AnyLocation, *, newest_only: bool = False) -> dict[str, str]:
-    """For each file that `fetch` would bring, a text that changes whenever its content does.
+def fetch_source(location: AnyLocation, folder: Path) -> Source:
+    """The model that a location names, on this machine. Only its own files are brought."""
+    source = detect(path_at(location))
+    return detect(fetch(str(source.path), folder, source.files)) if is_remote(location) else source
 
-    Nothing is downloaded: in a bucket these are the server's own checksums.
-    """
-    root, files = _named_by(absolute(location), newest_only)
-    return {
-        name: f"{entry.size}:{entry.tag or checksum(join(root, name))}"
-        for name, entry in sorted(files.items())
-    }
+
+def content_id(file: Path) -> str:
+    """Changes whenever a file's content does. In a bucket it is the server's own checksum."""
+    tag = file.entry().tag if isinstance(file, BucketPath) else None
+    return f"{file.stat().st_size}:{tag or checksum(str(file))}"
+
+
+def content_ids(location: AnyLocation) -> dict[str, str]:
+    """The `content_id` of each file that `fetch` would bring."""
+    return {name: content_id(file) for name, file in _by_name(absolute(location))[1].items()}
 
 
 def _download(location: str, path: Path, advance: Advance) -> None:
@@ -128,66 +116,12 @@ def _download(location: str, path: Path, advance: Advance) -> None:
             backend_for(location).download(location, take)
 
 
-def _named_by(location: str, newest_only: bool) -> tuple[str, dict[str, Entry]]:
-    """Returns a folder above `location`, and the files that it means, relative to that folder."""
-    backend = backend_for(location)
-    whole_bucket = is_remote(location) and not split_url(location)[2]
-    root = location if whole_bucket else location.rpartition("/")[0]
-    found = _at_or_below(location, newest_only)
-    if not found and not whole_bucket:
-        siblings = (join(root, name) for name in backend.children(root or "/"))
-        parts = [part for part in siblings if _is_checkpoint_part(part, location)]
-        if not parts and _WILDCARD.search(location):
-            root, parts = _split_pattern(location)[0], glob(location)
-        found = {path: entry for part in parts for path, entry in _at_or_below(part).items()}
-    if not found:
-        raise Missing(f"{location} does not exist, or holds no files. Check the path.")
-    return root, {path.removeprefix(f"{root}/"): entry for path, entry in found.items()}
-
-
-def _is_checkpoint_part(location: str, prefix: str) -> bool:
-    return location.startswith(prefix) and bool(_CHECKPOINT_PART.fullmatch(location, len(prefix)))
-
-
-def _at_or_below(location: str, newest_only: bool = False) -> dict[str, Entry]:
-    backend = backend_for(location)
-    if entry := backend.stat(location):
-        return {location: entry}
-    if newest_only:
-        location = newest_saved_model(location) or location
-    return {join(location, name): entry for name, entry in backend.files(location).items()}
-
-
-def newest_saved_model(location: str) -> str | None:
-    """In a folder of versions, the highest that holds a SavedModel."""
-    backend = backend_for(location)
-    names = backend.children(location)
-    if set(MODEL_FILES) & set(names):
-        return None
-    numbered = [(number, name) for name in names if (number := version_number(name)) is not None]
-    for _, name in sorted(numbered, reverse=True):
-        if set(MODEL_FILES) & set(backend.children(join(location, name))):
-            return join(location, name)
-    return None
-
-
-def _split_pattern(pattern: str) -> tuple[str, list[str]]:
-    """Returns the folder above the first wildcard, and the names from there on."""
-    parts = pattern.split("/")
-    plain = len(list(itertools.takewhile(lambda part: not _WILDCARD.search(part), parts[:-1])))
-    plain = max(plain, 3 if is_remote(pattern) else 1)  # A bucket's name is never a pattern.
-    return "/".join(parts[:plain]), parts[plain:]
-
-
-def _matches(folder: str, parts: list[str]) -> Iterator[str]:
-    if not parts:
-        yield folder
-        return
-    part, rest = parts[0], parts[1:]
-    if part == "**":
-        yield from _matches(folder, rest or ["*"])
-        part, rest = "*", parts
-    for name in backend_for(folder).children(folder or "/"):
-        hidden = name.startswith(".") and not part.startswith(".")
-        if name == part or (fnmatch.fnmatchcase(name, part) and not hidden):
-            yield from _matches(f"{folder}/{name}", rest)
+def _by_name(location: str, files: Iterable[Path] | None = None) -> tuple[str, dict[str, Path]]:
+    """Returns a folder above `location`, and its files by their paths from that folder."""
+    urls = {str(file): file for file in files or files_at(location)}
+    if not urls:
+        raise Missing(f"{location} holds no files. Check the path.")
+    root, parts = split_pattern(location)
+    if parts and all(url.startswith(location) for url in urls):  # Any brackets are just brackets.
+        root = location.rpartition("/")[0]
+    return root, {url.removeprefix(f"{root}/"): urls[url] for url in sorted(urls)}

@@ -101,9 +101,10 @@ class GCS(Bucket):
             blob = self._bucket(location).get_blob(key, **_retry_options())
         return _entry(blob) if blob else None
 
-    def read(self, location: str) -> bytes:
+    def read(self, location: str, size: int | None = None) -> bytes:
+        part = {"start": 0, "end": size - 1, "checksum": None} if size else {}
         with self.explaining(location):
-            return self._blob(location).download_as_bytes(**_retry_options())
+            return self._blob(location).download_as_bytes(**part, **_retry_options())
 
     def write(self, location: str, data: bytes) -> None:
         self._put(location, data)

@@ -91,9 +91,9 @@ class LocalDisk(Backend):
             if (entry := self.stat(str(path)))
         }
 
-    def read(self, location: str) -> bytes:
-        with self.explaining(location):
-            return Path(location).read_bytes()
+    def read(self, location: str, size: int | None = None) -> bytes:
+        with self.explaining(location), Path(location).open("rb") as file:
+            return file.read(size)
 
     def write(self, location: str, data: bytes) -> None:
         path = Path(location)

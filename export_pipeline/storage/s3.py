@@ -86,9 +86,10 @@ class S3(Bucket):
             page = self._client.list_objects_v2(Bucket=bucket, Prefix=key, MaxKeys=1)
         return next((_entry(item) for item in page.get("Contents", ()) if item["Key"] == key), None)
 
-    def read(self, location: str) -> bytes:
+    def read(self, location: str, size: int | None = None) -> bytes:
+        part = {"Range": f"bytes=0-{size - 1}"} if size else {}
         with self.explaining(location):
-            return self._client.get_object(**_address(location))["Body"].read()
+            return self._client.get_object(**_address(location), **part)["Body"].read()
 
     def write(self, location: str, data: bytes) -> None:
         with self.explaining(location):

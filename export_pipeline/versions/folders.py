@@ -9,11 +9,11 @@ from pathlib import Path
 
 from export_pipeline.storage import Missing, is_remote, join
 from export_pipeline.storage.backend import Advance, Backend
-from export_pipeline.storage.files import MODEL_FILES
 from export_pipeline.storage.local import DISK, make_folder, sync
 from export_pipeline.storage.locations import version_number
 from export_pipeline.storage.parallel import Transfer
 from export_pipeline.storage.schemes import backend_for
+from export_pipeline.transforms.sources.saved_model import MODEL_FILES
 from export_pipeline.versions.ledger import RECORDS, Ledger
 from export_pipeline.versions.manifest import MANIFEST
 from export_pipeline.versions.workspaces import BucketWorkspaces, LocalWorkspaces, Workspaces

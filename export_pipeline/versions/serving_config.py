@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from export_pipeline.storage import Missing, absolute, is_remote, join, read_bytes, write_bytes
-from export_pipeline.storage.files import newest_saved_model
-from export_pipeline.storage.locations import AnyLocation
+from export_pipeline.storage.locations import AnyLocation, version_number
 from export_pipeline.storage.parallel import in_parallel
+from export_pipeline.storage.schemes import backend_for
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.sources.saved_model import MODEL_FILES
 
 MODELS_CONFIG = "models.config"
 
@@ -36,15 +37,21 @@ def write_models_config(output: AnyLocation, names: Iterable[str]) -> str | None
                 )
             models[name].base_path = join(output, name)
         ours = [name for name, model in models.items() if model.base_path == join(output, name)]
-        servable = in_parallel(lambda name: newest_saved_model(join(output, name)), ours)
-        for name, newest in zip(ours, servable, strict=True):
-            if not newest:
+        servable = in_parallel(lambda name: _is_servable(join(output, name)), ours)
+        for name, is_servable in zip(ours, servable, strict=True):
+            if not is_servable:
                 config.model_config_list.config.remove(models[name])
         if not (before or config.model_config_list.config):
             return None
         if config.SerializeToString() != before:
             write_bytes(location, text_format.MessageToString(config, as_utf8=True).encode())
     return location
+
+
+def _is_servable(model_dir: str) -> bool:
+    children = backend_for(model_dir).children
+    versions = [name for name in children(model_dir) if version_number(name) is not None]
+    return any(set(MODEL_FILES) & set(children(join(model_dir, name))) for name in versions[::-1])
 
 
 def _read(location: str) -> Any:

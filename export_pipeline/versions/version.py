@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from export_pipeline.storage import Missing, checksum, join
 from export_pipeline.storage.backend import Backend, Entry
-from export_pipeline.storage.files import MODEL_FILES
 from export_pipeline.storage.parallel import Transfer
+from export_pipeline.transforms.sources.saved_model import MODEL_FILES
 from export_pipeline.versions.documents import Damaged, timestamp
 from export_pipeline.versions.ledger import Claim
 from export_pipeline.versions.manifest import MANIFEST, Manifest

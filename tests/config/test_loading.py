@@ -219,11 +219,12 @@ def test_a_glob_gives_one_export_for_each_match(project, pattern, found):
     ]
 
 
-def test_a_bucket_glob_is_listed_by_the_caller(project):
+def test_a_bucket_glob_gives_one_export_for_each_match(project, monkeypatch):
     listing = {"s3://b/t/*": ["s3://b/t/v1.2", "s3://b/t/x.h5"]}
+    monkeypatch.setattr("export_pipeline.storage.glob", listing.get)
     text = with_keys(name="'{stem}'", source="s3://b/t/*")
 
-    assert [e.name for e in load(project, text, remote_glob=listing.get).exports] == ["v1.2", "x"]
+    assert [e.name for e in load(project, text).exports] == ["v1.2", "x"]
 
 
 @pytest.mark.parametrize(

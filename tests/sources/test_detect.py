@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.sources.detect import checkpoints_in, detect
+from export_pipeline.transforms.sources.checkpoint import checkpoints_in
+from export_pipeline.transforms.sources.detect import detect
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 HDF5, ZIP = b"\x89HDF\r\n\x1a\n", b"PK\x03\x04"
@@ -101,9 +102,33 @@ def test_checkpoints_are_ordered_by_step_and_then_by_the_state_file(tmp_path, na
     assert checkpoints_in(tmp_path) == [tmp_path / name for name in names]
 
 
+@pytest.mark.parametrize(
+    ("listed", "expected"),
+    [
+        (["ckpt-9", "ckpt-6"], [9, 6]),
+        (["/moved/ckpt-2", "/moved/ckpt-6"], [2, 6]),
+        (["C:\\\\run\\\\ckpt-2", "\\143kpt-6"], [2, 6]),
+        (["ckpt-6"], [1, 2, 6]),
+        (["ckpt-5", "ckpt-6", "ckpt-7"], [6]),
+        (["deleted-7"], [1, 2, 6, 9]),
+    ],
+)
+def test_the_state_file_decides(tmp_path, listed, expected):
+    for step in (1, 2, 6, 9):
+        lay_out(tmp_path, checkpoint(f"ckpt-{step}"))
+    lines = [f'all_model_checkpoint_paths: "{path}"\n' for path in listed]
+    (tmp_path / "checkpoint").write_text(
+        f'model_checkpoint_path: "{listed[-1]}"\n' + "".join(lines)
+    )
+
+    assert checkpoints_in(tmp_path) == [tmp_path / f"ckpt-{step}" for step in expected]
+    assert detect(tmp_path / "checkpoint").path.name == f"ckpt-{expected[-1]}"
+
+
 def test_planning_can_use_sources_without_tensorflow():
     code = (
-        "import sys; from export_pipeline.transforms.sources import builder, detect;"
+        "import sys, export_pipeline.transforms.user_code.functions;"
+        "from export_pipeline.transforms.sources import detect;"
         "sys.exit('tensorflow' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -81,9 +81,9 @@ def test_fetching_a_file_a_checkpoint_prefix_and_a_glob(bucket, tmp_path):
 
 
 def test_a_folder_of_versions_can_give_only_its_newest(bucket, tmp_path):
-    fill(bucket, "m/9/saved_model.pb", "m/010/saved_model.pb", "m/11/variables/variables.index")
-    fetched = storage.fetch(f"{bucket}/m", tmp_path, newest_only=True)
-    assert names_in(fetched) == ["010/saved_model.pb"]
+    fill(bucket, "m/9/saved_model.pb", "m/010/saved_model.pb", "m/tmp-11/saved_model.pb")
+    fetched = storage.fetch_source(f"{bucket}/m", tmp_path).path
+    assert (fetched.name, len(names_in(tmp_path))) == ("010", 1)
 
 
 def test_a_local_path_is_not_fetched(tmp_path):
@@ -115,6 +115,12 @@ def test_globs_match_as_pythons_do(anywhere, tmp_path):
         expected = glob(pattern, root_dir=tmp_path / "mirror", recursive=True)  # noqa: PTH207
         found = storage.glob(f"{anywhere}/{pattern}")
         assert found == sorted(f"{anywhere}/{name}" for name in expected), pattern
+
+
+def test_brackets_in_a_name_that_exists_are_literal(anywhere):
+    fill(anywhere, "run[1]/a.csv", "run1/b.csv")
+    assert storage.glob(f"{anywhere}/run[1]/*.csv") == [f"{anywhere}/run[1]/a.csv"]
+    assert storage.glob(f"{anywhere}/run[12]/*.csv") == [f"{anywhere}/run1/b.csv"]
 
 
 def test_content_ids_follow_the_content_alone(anywhere):

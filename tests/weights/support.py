@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from export_pipeline.config.settings import Settings
+from export_pipeline.plan.inputs import Inputs
 from export_pipeline.stages.weights import weights
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.runtime.loaders import CppModel, PythonModel
@@ -51,7 +52,7 @@ def stored(prefix):
 
 def run_steps(scratch, source, *steps, **settings):
     settings = Settings(name="test", source=str(source), weights=list(steps), **settings)
-    work = Work(settings, traced=Path(source), reference=Path(source))
+    work = Work(Inputs(settings).settings, traced=Path(source), reference=Path(source))
     return weights(work, Path(tempfile.mkdtemp(dir=scratch)))
 
 

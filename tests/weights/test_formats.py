@@ -11,6 +11,7 @@ import tf_keras
 
 from export_pipeline import ExportError
 from export_pipeline.config.settings import Settings
+from export_pipeline.plan.inputs import Inputs
 from export_pipeline.stages.port import port
 from export_pipeline.stages.trace import trace
 from export_pipeline.stages.verify import verify
@@ -31,7 +32,8 @@ def through(stages, scratch, work):
 
 
 def export(scratch, source, stages=(trace, weights, port, verify), **settings):
-    return through(stages, scratch, Work(Settings(name="test", source=str(source), **settings)))
+    inputs = Inputs(Settings(name="test", source=str(source), **settings))
+    return through(stages, scratch, Work(inputs.settings))
 
 
 @pytest.fixture(scope="module")

@@ -1,46 +1,35 @@
-"""Tells what kind of model a path holds, by its content and without importing TensorFlow."""
+"""Tells which model a path names, by its content and without importing TensorFlow."""
 
-import difflib
 import os
-import re
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
 
 from export_pipeline.transforms.checkpoint.lfs import refuse_lfs_pointer
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.sources import checkpoint, keras_model
+from export_pipeline.transforms.sources.saved_model import SavedModelSource
+from export_pipeline.transforms.sources.source import Source, versions_in
+from export_pipeline.transforms.sources.transform_output import TransformOutput
+from export_pipeline.transforms.text import closest
 
-Kind = Literal["savedmodel", "keras", "checkpoint", "transform"]
+KINDS: tuple[type[Source], ...] = (
+    SavedModelSource,
+    TransformOutput,
+    keras_model.KerasSource,
+    checkpoint.CheckpointSource,
+)
+"""The first that recognises a path has it."""
 
-_GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
-_CHECKPOINT_PART = re.compile(r"(.+)\.(index|meta|data-\d{5}-of-\d{5})")
 _EXPECTED = (
     "A source is a SavedModel, a folder of versions, a .keras or .h5 file, a tf.Transform output, "
     "a checkpoint, or a builder written as file.py:function."
 )
 
 
-@dataclass(frozen=True)
-class Source:
-    """A model on disk."""
-
-    kind: Kind
-    path: Path
-    """A SavedModel's or tf.Transform output's folder, a Keras file, or a checkpoint's prefix."""
-
-    files: tuple[Path, ...]
-    """The files that decide its content, sorted."""
-
-    @property
-    def saved_model(self) -> Path:
-        """The SavedModel of a source of the kind `savedmodel` or `transform`."""
-        return self.path / "transform_fn" if self.kind == "transform" else self.path
-
-
-def detect(path: str | os.PathLike[str]) -> Source:
+def detect(path: str | Path) -> Source:
     """Returns the model at `path`; in a folder of versions or checkpoints, the newest."""
     try:
-        source = _recognise(Path(path))
+        source = _recognise(Path(path) if isinstance(path, str) else path)
         for file in source.files:
             _refuse_pointer(file)
     except OSError as error:
@@ -48,125 +37,70 @@ def detect(path: str | os.PathLike[str]) -> Source:
     return source
 
 
-def checkpoints_in(folder: str | os.PathLike[str]) -> list[Path]:
-    """The prefixes of the checkpoints in `folder`, oldest first by the step in their names."""
-    folder = Path(folder)
-    prefixes = [file.with_suffix("") for file in folder.glob("*.index") if file.is_file()]
-    latest = _latest_in_state_file(folder)
-    return sorted(prefixes, key=lambda path: (_step(path.name), path.name == latest, path.name))
+def history(path: Path) -> list[Path]:
+    """The checkpoints or versions in a folder, oldest first; or else the model that it is."""
+    if SavedModelSource.recognise(path):
+        return [path]
+    return checkpoint.checkpoints_in(path) or versions_in(path) or [path]
 
 
-def archive_format(file: Path) -> Literal["zip", "hdf5"] | None:
-    """Which of the two containers that Keras writes `file` is, if either."""
-    with file.open("rb") as stream:
-        if stream.read(4) == b"PK\x03\x04":
-            return "zip"
-        for offset in (0, 512, 1024, 2048):  # HDF5 allows a block of the user's own in front.
-            stream.seek(offset)
-            if stream.read(8) == b"\x89HDF\r\n\x1a\n":
-                return "hdf5"
-    return None
+def oldest_first(paths: Sequence[Path]) -> list[Path]:
+    """Checkpoints of one numbered series in their order; anything else as it is listed."""
+    folder = paths[0].parent
+    numbered = (p.parent == folder and checkpoint.step_of(p.name) for p in paths)
+    if not (all(numbered) and all(map(checkpoint.is_prefix, paths))):
+        return list(paths)
+    places = {path: place for place, path in enumerate(checkpoint.checkpoints_in(folder))}
+    return sorted(paths, key=lambda path: (places.get(path, -1), checkpoint.step_of(path.name)))
 
 
 def _recognise(path: Path) -> Source:
-    # A prefix wins over a folder of the same name only when that folder is no SavedModel.
-    if _is_saved_model(path):
-        return Source("savedmodel", path, _saved_model_files(path))
-    if Path(f"{path}.index").is_file():
-        return Source("checkpoint", path, _checkpoint_files(path))
-    if path.is_dir():
-        return _in_folder(path)
+    for kind in KINDS:
+        if source := kind.recognise(path):
+            return source
+    if versions := versions_in(path):
+        return _recognise(versions[-1])
+    if (path / keras_model.KERAS_FILE).is_file():
+        return _recognise(path / keras_model.KERAS_FILE)
+    raise ExportError(_why_no_model(path))
+
+
+def _why_no_model(path: Path) -> str:
+    children = sorted(path.iterdir()) if path.is_dir() else []
+    if (path / "variables").is_dir():
+        return f"{path} has variables, but its saved_model.pb is missing."
+    for file in (*children, *checkpoint.files_of(path), *[path] * path.is_file()):
+        if part := checkpoint.PART.fullmatch(file.name):
+            index = file.parent / f"{part[1]}.index"
+            return f"{index} is missing, and a checkpoint cannot be read without it."
     if path.is_file():
-        return _in_file(path)
-    if path.parent.is_dir() and _checkpoint_files(path):
-        raise ExportError(f"{path}.index is missing, and a checkpoint cannot be read without it.")
-    siblings = [child.name for child in path.parent.iterdir()] if path.parent.is_dir() else []
-    close = difflib.get_close_matches(path.name, set(siblings) - {path.name}, n=1)
-    hint = f"Did you mean {path.with_name(close[0])}?" if close else _EXPECTED
-    raise ExportError(f"{path} does not exist. {hint}")
+        return _why_no_model_file(path)
+    if path.is_dir():
+        problem = "holds no model"
+        is_keras = [child for child in children if child.name.endswith(keras_model.SUFFIXES)]
+        close = is_keras or list(filter(SavedModelSource.recognise, children))
+    else:
+        problem = "does not exist"
+        siblings = {p.name for p in path.parent.iterdir()} if path.parent.is_dir() else set()
+        name = closest(path.name, siblings - {path.name})
+        close = [path.parent / name] if name else []
+    return f"{path} {problem}. {f'Did you mean {close[0]}?' if close else _EXPECTED}"
 
 
-def _in_folder(folder: Path) -> Source:
-    if _is_saved_model(folder / "transform_fn"):
-        files = _saved_model_files(folder / "transform_fn") + _files_under(
-            folder / "transformed_metadata", folder / "metadata"
-        )
-        return Source("transform", folder, tuple(sorted(files)))
-    if (folder / "config.json").is_file() and (folder / "model.weights.h5").is_file():
-        return Source("keras", folder, _files_under(folder))
-    if checkpoints := checkpoints_in(folder):
-        return _recognise(checkpoints[-1])
-    children = sorted(folder.iterdir())
-    if versions := [c for c in children if re.fullmatch("[0-9]+", c.name) and c.is_dir()]:
-        return _recognise(max(versions, key=lambda version: int(version.name)))
-    if (folder / "model.keras").is_file():
-        return _in_file(folder / "model.keras")
-    if (folder / "variables").is_dir():
-        raise ExportError(f"{folder} has variables, but its saved_model.pb is missing.")
-    for child in children:
-        if part := _CHECKPOINT_PART.fullmatch(child.name):
-            return _recognise(child.with_name(part[1]))
-    inside = [c for c in children if c.suffix in (".keras", ".h5", ".hdf5") or _is_saved_model(c)]
-    hint = f"Did you mean {inside[0]}?" if inside else _EXPECTED
-    raise ExportError(f"{folder} holds no model. {hint}")
-
-
-def _in_file(file: Path) -> Source:
+def _why_no_model_file(file: Path) -> str:
     _refuse_pointer(file)
-    if file.name in (*_GRAPH_FILES, "checkpoint") and not archive_format(file):
-        return _recognise(file.parent)
-    if archive_format(file):
-        return Source("keras", file, (file,))
-    if part := _CHECKPOINT_PART.fullmatch(file.name):
-        return _recognise(file.with_name(part[1]))
-    if file.suffix == ".py":
-        raise ExportError(f"{file} is Python code. Name the builder in it: {file}:FUNCTION.")
+    if file.name.endswith(".py"):
+        return f"{file} is Python code. Name the builder in it: {file}:FUNCTION."
     if not file.stat().st_size:
-        raise ExportError(f"{file} is empty. Copy or save the model again.")
-    if file.suffix in (".keras", ".h5", ".hdf5"):
-        raise ExportError(f"{file} is neither a zip nor an HDF5 file. Copy or save it again.")
-    raise ExportError(f"{file} is not a model that can be read. {_EXPECTED}")
-
-
-def _is_saved_model(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _GRAPH_FILES)
-
-
-def _saved_model_files(folder: Path) -> tuple[Path, ...]:
-    parts = (*_GRAPH_FILES, "variables", "assets", "assets.extra")
-    return _files_under(*(folder / part for part in parts))
-
-
-def _checkpoint_files(prefix: Path) -> tuple[Path, ...]:
-    parts = (_CHECKPOINT_PART.fullmatch(file.name) for file in prefix.parent.iterdir())
-    return tuple(sorted(prefix.parent / p[0] for p in parts if p and p[1] == prefix.name))
-
-
-def _files_under(*paths: Path, parents: frozenset[Path] = frozenset()) -> tuple[Path, ...]:
-    """Follows links, as the loaders do, but not in circles."""
-    files: list[Path] = []
-    for path in paths:
-        if path.is_file():
-            files.append(path)
-        elif path.is_dir() and path.resolve() not in parents:
-            files += _files_under(*path.iterdir(), parents=parents | {path.resolve()})
-    return tuple(sorted(files))
+        return f"{file} is empty. Copy or save the model again."
+    if file.name.endswith(keras_model.SUFFIXES):
+        return f"{file} is neither a zip nor an HDF5 file. Copy or save it again."
+    return f"{file} is not a model that can be read. {_EXPECTED}"
 
 
 def _refuse_pointer(file: Path) -> None:
-    if file.stat().st_size < 1024:
+    """A bucket's files are looked at once they have been fetched."""
+    if isinstance(file, os.PathLike) and file.stat().st_size < 1024:
         refuse_lfs_pointer(file)
         if file.read_bytes().startswith(b"/annex/objects/"):
             raise ExportError(f"{file} is a git-annex pointer, not the file. Run `git annex get`.")
-
-
-def _step(name: str) -> list[int]:
-    """`ckpt-12` counts by its end; `cp-0012.ckpt` and `weights.12-0.35` by all their numbers."""
-    return [int(n) for n in re.findall(r"-([0-9]+)$", name) or re.findall("[0-9]+", name)]
-
-
-def _latest_in_state_file(folder: Path) -> str | None:
-    state = folder / "checkpoint"
-    text = state.read_text(errors="replace") if state.is_file() else ""
-    match = re.search(r'^model_checkpoint_path: *"(?:.*[/\\])?(.*)"', text, re.MULTILINE)
-    return match[1] if match else None

@@ -13,7 +13,7 @@ from typing import IO, Any
 import h5py
 
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.sources.detect import archive_format
+from export_pipeline.transforms.sources.keras_model import archive_format
 
 MAX_ENTRIES = 100_000
 MAX_CONFIG_BYTES = 256 * 2**20

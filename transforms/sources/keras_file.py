@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.errors import ExportError, brief
 from export_pipeline.transforms.sources import keras_config
 from export_pipeline.transforms.sources.keras_archive import KerasArchive, read_archive
 
@@ -88,7 +88,7 @@ def _explain(archive: KerasArchive, failures: dict[str, Exception]) -> ExportErr
     ]
     if unknown:
         return _needs_custom_code(archive.path, unknown)
-    causes = "".join(f"\n  {name}: {_root_cause(error)}" for name, error in failures.items())
+    causes = "".join(f"\n  {name}: {brief(error)}" for name, error in failures.items())
     return ExportError(
         f"{archive.path}, written by Keras {archive.keras_version}, does not load:{causes}\n"
         f"Does it use custom layers or functions? {_USE_A_BUILDER}"
@@ -105,9 +105,3 @@ def _needs_custom_code(path: Path, names: list[str]) -> ExportError:
         f"{path} uses custom layers or functions whose code is not in the file: "
         f"{', '.join(names)}. {_USE_A_BUILDER}"
     )
-
-
-def _root_cause(error: BaseException) -> str:
-    """Keras wraps an error once for each level of the model, each time with the whole config."""
-    text = " ".join(str(error).rpartition("Exception encountered: ")[2].split())
-    return text[:300] or type(error).__name__

@@ -3,9 +3,7 @@
 import difflib
 import os
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Protocol
 
 import tensorflow as tf
 from google.protobuf import message, text_format
@@ -20,28 +18,17 @@ from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.graph.flow import VARIABLES
 from export_pipeline.transforms.graph.program import Program
 from export_pipeline.transforms.savedmodel.model import CHECKPOINT, MAX_PROTO_BYTES, SERVE
-from export_pipeline.transforms.sources.detect import Source
+from export_pipeline.transforms.sources.source import Signatures, Source
 
 _VARIABLE_COLLECTIONS = ("variables", "trainable_variables", "local_variables")
 _SHOWN = 8
-
-
-class TensorNames(Protocol):
-    """A signature: names for clients, mapped to the graph's tensor names."""
-
-    @property
-    def inputs(self) -> Mapping[str, str]: ...
-    @property
-    def outputs(self) -> Mapping[str, str]: ...
 
 
 def meta_file(prefix: Path) -> Path:
     return Path(f"{prefix}.meta")
 
 
-def saved_model_from_meta(
-    source: Source, signatures: Mapping[str, TensorNames], folder: Path
-) -> None:
+def saved_model_from_meta(source: Source, signatures: Signatures, folder: Path) -> None:
     """Writes a SavedModel with these signatures, and without the graph's training ops."""
     Checkpoint(source.path)  # So that damage is reported under the user's own file names.
     file = meta_file(source.path)
@@ -51,13 +38,13 @@ def saved_model_from_meta(
     meta_graph.ClearField("signature_def")
     meta_graph.meta_info_def.tags[:] = [SERVE]
     for name, tensors in signatures.items():
-        if not tensors.outputs:
+        if not tensors["outputs"]:
             raise ExportError(f"The signature {name!r} has no outputs. Name at least one tensor.")
         signature = meta_graph.signature_def[name]
         signature.method_name = tf.saved_model.PREDICT_METHOD_NAME
-        for key, tensor in tensors.inputs.items():
+        for key, tensor in tensors["inputs"].items():
             signature.inputs[key].CopyFrom(_input(program, tensor, file))
-        for key, tensor in tensors.outputs.items():
+        for key, tensor in tensors["outputs"].items():
             signature.outputs[key].CopyFrom(
                 _describe(program.top, _find(program.top, tensor, file))
             )

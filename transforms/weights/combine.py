@@ -1,15 +1,12 @@
 """Restoring, blending and averaging: three ways to take values from other checkpoints."""
 
-import glob
 import hashlib
-import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.sources.detect import checkpoints_in, detect
 from export_pipeline.transforms.text import bulleted
 from export_pipeline.transforms.weights.matching import Rules, holds_scope, match, refuse_unmatched
 from export_pipeline.transforms.weights.revision import EditableWeights
@@ -83,14 +80,6 @@ def mirror(whole: EditableWeights, traced: EditableWeights, keys: Collection[str
     _assign(whole, {pairs[key]: traced.values[key] for key in keys})
 
 
-def oldest_first(locations: Sequence[str]) -> list[Path]:
-    """The checkpoints at these places: by step if they are one numbered series, else as listed."""
-    found = [path for location in locations for path in _checkpoints_at(Path(location))]
-    series = checkpoints_in(found[0].parent)
-    is_series = all(path in series and re.search("[0-9]", path.name) for path in found)
-    return sorted(found, key=series.index) if is_series else found
-
-
 def describe(revision: EditableWeights) -> Record:
     """The index holds a checksum of every tensor, so its hash stands for the whole."""
     return describe_file(Path(f"{revision.checkpoint.prefix}.index")) | {"path": str(revision.path)}
@@ -99,18 +88,6 @@ def describe(revision: EditableWeights) -> Record:
 def describe_file(file: Path) -> Record:
     with file.open("rb") as stream:
         return {"path": str(file), "sha256": hashlib.file_digest(stream, "sha256").hexdigest()}
-
-
-def _checkpoints_at(path: Path) -> list[Path]:
-    if path.is_dir() and not any(path.glob("saved_model.pb*")):
-        versions = sorted(
-            (p for p in path.iterdir() if p.name.isdecimal()), key=lambda p: int(p.name)
-        )
-        return checkpoints_in(path) or [detect(version).path for version in versions or [path]]
-    if glob.has_magic(str(path)) and not path.exists() and not Path(f"{path}.index").exists():
-        matches = sorted(glob.glob(str(path)), key=lambda name: (len(name), name))  # noqa: PTH207
-        return list(dict.fromkeys(detect(match).path for match in matches or [str(path)]))
-    return [detect(path).path]
 
 
 def _narrowed(target: Target) -> Target:

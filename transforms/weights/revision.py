@@ -32,12 +32,12 @@ class EditableWeights:
 
     def __init__(self, path: Path, signatures: list[str] | None = None) -> None:
         source = detect(path)
-        if source.kind == "keras":
+        if not (source.saved_model or source.checkpoint):
             raise ExportError(
-                f"{path} is a Keras file, and weights come from checkpoints and SavedModels. "
+                f"{path} is a {source.title}, and weights come from checkpoints and SavedModels. "
                 "Export it with `format: checkpoint` first, or make it the source."
             )
-        self.model = None if source.kind == "checkpoint" else SavedModel(source.saved_model)
+        self.model = SavedModel(source.saved_model) if source.saved_model else None
         self.path = self.model.folder if self.model else source.path
         checkpoint = self.model.checkpoint if self.model else Checkpoint(source.path)
         if checkpoint is None:

@@ -1,0 +1,60 @@
+"""`format: checkpoint`: `ckpt.*` and a state file, slots included."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from export_pipeline.stages.loading import load_source
+from export_pipeline.stages.work import Work
+from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.savedmodel.writing import copy_folder
+from export_pipeline.transforms.sources.source import renamings
+from export_pipeline.transforms.tracing.save import save_traced
+from export_pipeline.transforms.weights import training
+from export_pipeline.transforms.weights.revision import PREFIX, EditableWeights, in_float32
+
+NEEDS_GRAPH = False
+
+
+def check(built: Any) -> None:
+    """The weights of any model will do."""
+
+
+def write(work: Work, result: Path) -> str:
+    state = _state(work, result.parent)
+    stored = {value.dtype.name for value in state.values.values()}
+    if work.settings.precision and (narrow := stored & {"float16", "bfloat16"}):
+        raise ExportError(
+            f"The source holds {min(narrow)} variables, and a checkpoint has to keep the types of "
+            "the model that restores it. Leave `precision` out."
+        )
+    training.publish_checkpoint(state, result, is_one_object=bool(work.training or state.model))
+    if state.model:
+        copy_folder(state.path / "assets", result / "assets")
+    elif (graph := Path(f"{work.traced}.meta")).is_file() and not _is_remapped(work):
+        shutil.copyfile(graph, result / f"{PREFIX}.meta")
+    return "float32"
+
+
+def reload(work: Work, result: Path, folder: Path) -> Any:
+    """Compares tensor by tensor first. With no model to restore it into, that is all."""
+    training.check_checkpoint(result, _state(work, folder))
+    # After a remap, the builder may well make the model of the old vocabulary.
+    if not work.training or _is_remapped(work):
+        return None
+    built = load_source(work.settings)
+    signatures = renamings(work.settings.signatures, work.settings.source)
+    save_traced(built, folder / "unrestored", signatures)  # Makes any late variables.
+    training.restore_object(built, result)
+    return built
+
+
+def _state(work: Work, folder: Path) -> EditableWeights:
+    """What a published checkpoint has to hold."""
+    assert work.reference
+    state = EditableWeights(work.training / PREFIX if work.training else work.reference)
+    return in_float32(state, folder / "float32") if state.checkpoint.encodings else state
+
+
+def _is_remapped(work: Work) -> bool:
+    return any(step.remap_vocabulary for step in work.settings.weights)

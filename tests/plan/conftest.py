@@ -1,0 +1,1 @@
+from tests.servers import anywhere, bucket, gcs, gcs_emulator, minio, s3  # noqa: F401
