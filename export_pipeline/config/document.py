@@ -10,6 +10,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+from ruamel.yaml.scanner import Scanner
 
 from export_pipeline.transforms.errors import UsageError
 
@@ -31,8 +32,8 @@ _HINTS = {
     "escape": "Write paths with forward slashes, or between single quotes",
     "expected alphabetic or numeric": "Quote text that starts with * or &",
 }
-# Spaces as web pages and editors write them, where YAML takes only plain ones.
-_ODD_SPACES = re.compile(r"(?m)^[ \xa0]+|(?<=[:-])[\xa0\t]+|(?<![ \t])[ \t]++(?=$|#)")
+_PASTED_SPACES = re.compile(r"(?m)^[ \xa0]+|(?<=[:-])\xa0|^\t[ \t]*$")
+"""What comes with text from a web page, where YAML takes only plain spaces."""
 
 
 class Map(dict[Any, Any]):
@@ -48,11 +49,22 @@ class Items(list[Any]):
     lines: dict[Any, int]
 
 
+class _TabScanner(Scanner):
+    """YAML allows a tab between the tokens of a line, and ruamel.yaml by itself does not."""
+
+    def scan_to_next_token(self) -> None:
+        super().scan_to_next_token()
+        while self.reader.peek() == "\t" and not self.allow_simple_key:
+            self.reader.forward()
+            super().scan_to_next_token()
+
+
 def parse(text: str, origin: str, key: str = "") -> Any:
     """Reads a YAML or JSON document, or just the value of `key`. `origin` names it in errors."""
     yaml = YAML(typ="safe", pure=True)
+    yaml.Scanner = _TabScanner
     yaml.max_depth, yaml.composer.warn_double_anchors = MAX_DEPTH + 1, False
-    text = _ODD_SPACES.sub(lambda spaces: " " * len(spaces[0]), text.rstrip("\x1a"))
+    text = _PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), text.rstrip("\x1a"))
     try:
         documents = [node for node in yaml.compose_all(text) if node.value != ""]
     except MarkedYAMLError as error:
@@ -62,7 +74,7 @@ def parse(text: str, origin: str, key: str = "") -> Any:
         place = f"{origin}:{mark.line + 1}" if mark else origin
         hint = hint or f"Check the indentation, quotes and brackets{since}"
         raise UsageError(f"{place}: this is not YAML: {problem}. {hint}.") from error
-    except (YAMLError, ValueError, AssertionError) as error:
+    except (YAMLError, ValueError, OverflowError, AssertionError) as error:
         raise UsageError(f"{origin} is not YAML: {str(error).splitlines()[0]}.") from error
     reader = _Reader(origin)
     if len(documents) > 1:
@@ -77,7 +89,8 @@ def _line(node: Node) -> int:
 def _scalar(node: Any, typed: bool) -> Any:
     text = node.value
     if node.style or (node.ctag.handle and node.tag.endswith(":str")):
-        return text
+        # JSON escapes a character such as an emoji in two halves.
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
     if node.tag.endswith(":null"):
         return None
     if not typed or len(text) > 100:
