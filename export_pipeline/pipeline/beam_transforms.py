@@ -79,17 +79,12 @@ def _take(staging: str) -> Iterator[Any]:
 
 
 def _plan(export: Any, output: str, base: str, run_options: RunOptions) -> Any:
+    if isinstance(export, Settings):
+        export = export.model_dump(by_alias=True, exclude_unset=True)
     try:
-        keys = (
-            export.model_dump(by_alias=True, exclude_unset=True)
-            if isinstance(export, Settings)
-            else export
-        )
-        settings = settings_from(keys, base)
+        settings = settings_from(export, base)
     except ExportError as error:
-        name = (
-            export.get("name", "") if isinstance(export, Mapping) else getattr(export, "name", "")
-        )
+        name = export.get("name", "") if isinstance(export, Mapping) else ""
         return Result(str(name), "failed", error=str(error), cause="error")
     job = new_job(settings, storage.join(output, settings.name), run_options)
     job = JobPlanner().plan(*analysed([job], output))

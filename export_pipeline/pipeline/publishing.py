@@ -5,7 +5,6 @@ from pathlib import Path
 
 from export_pipeline.plan.identity import libraries
 from export_pipeline.plan.job import Job
-from export_pipeline.plan.retention import pruned
 from export_pipeline.plan.unchanged import holds_on
 from export_pipeline.versions import Manifest, Version, VersionStore
 
@@ -33,7 +32,7 @@ def published(job: Job, version: Version, store: VersionStore) -> Job:
             f"TensorFlow reads the brackets or backslashes in {job.model_dir} as a pattern, and "
             "will not find the weights there. Serve the model from a path without them"
         )
-    return pruned(job.ending("published", version), store)
+    return job.ending("published", version).pruned(store)
 
 
 def loads_from(location: str) -> bool:

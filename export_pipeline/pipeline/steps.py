@@ -24,7 +24,6 @@ from export_pipeline.pipeline.worker_files import WorkerFiles, job_folder, worke
 from export_pipeline.plan import files_read
 from export_pipeline.plan.identity import FILES_READ
 from export_pipeline.plan.job import Job
-from export_pipeline.plan.retention import pruned
 from export_pipeline.plan.unchanged import judge
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError, Refused
@@ -146,7 +145,7 @@ def _judge_traced(job: Job, worker: WorkerFiles) -> Job:
     newest = store.newest()
     if newest and newest.manifest and newest.manifest.notes.get("export_id") == job.id:
         return publishing.published(job, newest, store)  # By an attempt that died before it told.
-    return pruned(judge(job, store), store)
+    return judge(job, store).pruned(store)
 
 
 def _identified(job: Job, builder: FunctionName, worker: WorkerFiles) -> Job:
@@ -170,11 +169,6 @@ def _add_figures(job: Job, _worker: WorkerFiles) -> Job:
     return job
 
 
-def _is_to_train_on(work: Work) -> bool:
-    """Such a format is written from the live model, and loaded back into it."""
-    return work.settings.to_train_on
-
-
 STEPS = (
     Step(
         "trace",
@@ -196,15 +190,15 @@ STEPS = (
         "port",
         "export_pipeline.stages.port:port",
         loads_model=lambda work: (
-            precision_named(work.precision).is_searched or _is_to_train_on(work)
+            precision_named(work.precision).is_searched or work.settings.to_train_on
         ),
-        calls_builder=_is_to_train_on,
+        calls_builder=lambda work: work.settings.to_train_on,
     ),
     Step(
         "verify",
         "export_pipeline.stages.verify:verify",
         loads_model=lambda work: work.settings.verify != "none",
-        calls_builder=_is_to_train_on,
+        calls_builder=lambda work: work.settings.to_train_on,
     ),
     Step(
         "measure",

@@ -10,8 +10,8 @@ from export_pipeline.plan.identity import Identity
 from export_pipeline.plan.inputs import Inputs
 from export_pipeline.plan.result import Result, Status
 from export_pipeline.stages.work import Work
-from export_pipeline.transforms.errors import Refused
-from export_pipeline.versions import Version
+from export_pipeline.transforms.errors import ExportError, Refused
+from export_pipeline.versions import Version, VersionStore
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,17 @@ class Job:
             return self.ending("failed", error=debugging.explain(error))
         work = self.work.with_notes(gate=error.gate) if error.gate else self.work
         return replace(self, work=work).ending("failed", error=str(error), cause="refused")
+
+    def pruned(self, store: VersionStore) -> Self:
+        """Applies `keep_versions` once the job has ended. Its version stands whatever happens."""
+        result, keep = self.result, self.settings.keep_versions
+        try:
+            if result and result.status != "held" and keep is not None:
+                store.prune(keep, spare=result.version)
+        except ExportError as error:
+            warning = f"old versions were not pruned: {error}"
+            return replace(self, result=self.outcome.with_warning(warning))
+        return self
 
     def warning(self, text: str) -> Self:
         return replace(self, work=self.work.with_notes(text))

@@ -13,7 +13,6 @@ from export_pipeline.config.settings import Settings
 from export_pipeline.plan.identity import identify
 from export_pipeline.plan.inputs import Checksums, Inputs
 from export_pipeline.plan.job import Job, RunOptions
-from export_pipeline.plan.retention import pruned
 from export_pipeline.plan.unchanged import judge
 from export_pipeline.stages.work import Work
 from export_pipeline.storage.locations import split_url
@@ -89,7 +88,7 @@ class JobPlanner:
             store.recover()
         job = judge(job, store)
         if job.result:
-            return job if job.run_options.dry_run else pruned(job, store)
+            return job if job.run_options.dry_run else job.pruned(store)
         # Tracing may yet show that a builder is the very version that has the number.
         if settings.version_number is not None and (
             job.run_options.force or not job.identity.awaited
