@@ -4,13 +4,11 @@ import contextlib
 import math
 
 from export_pipeline.inspection.contents import Contents, Stored
-from export_pipeline.transforms.checkpoint.encoding import SCALE_BYTES
+from export_pipeline.transforms.checkpoint.encoding import BLOCK, encoding_for, stored_bytes
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.precision.estimate import estimate_sizes
-from export_pipeline.transforms.precision.planner import BLOCK
 from export_pipeline.transforms.precision.usage import SMALL_VECTOR
-
-_WIDTHS = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1 + SCALE_BYTES / BLOCK}
+from export_pipeline.transforms.precisions import PRECISIONS
 
 
 def sizes_by_precision(contents: Contents) -> tuple[dict[str, int], str]:
@@ -19,13 +17,13 @@ def sizes_by_precision(contents: Contents) -> tuple[dict[str, int], str]:
         with contextlib.suppress(ExportError):
             return estimate_sizes(contents.saved_model.folder), "plan"
     weights = [tensor for tensor in contents.tensors if tensor.role == "weight"]
-    return {
-        name: sum(_estimate(t, width) for t in weights) for name, width in _WIDTHS.items()
-    }, "shapes"
+    plain = [p.storage for p in PRECISIONS.values() if p.storage and not p.is_mixed]
+    return {storage: sum(_estimate(t, storage) for t in weights) for storage in plain}, "shapes"
 
 
-def _estimate(tensor: Stored, width: float) -> int:
-    if tensor.dtype not in ("float32", "float16", "bfloat16"):
+def _estimate(tensor: Stored, storage: str) -> int:
+    if tensor.dtype not in {precision.compute for precision in PRECISIONS.values()}:
         return tensor.stored_bytes
-    stays_wide = len(tensor.shape) < 2 and tensor.count <= SMALL_VECTOR
-    return math.ceil(tensor.count * (_WIDTHS["float32"] if stays_wide else width))
+    if storage == "float32" or (len(tensor.shape) < 2 and tensor.count <= SMALL_VECTOR):
+        return 4 * tensor.count
+    return math.ceil(tensor.count * stored_bytes(encoding_for(storage, (BLOCK,), (0, 1))) / BLOCK)

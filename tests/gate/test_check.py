@@ -317,14 +317,24 @@ def test_a_much_slower_result_passes_with_a_warning(double, tmp_path):
     assert "slower than the source" in report.warnings[0]
 
 
+def time_by_host(monkeypatch, milliseconds):
+    """Times each model by `milliseconds(runner, whether the result has been timed yet)`."""
+    timed = set()
+
+    def fake(runner, *_, **__):
+        timed.add(runner.model.folder)
+        return milliseconds(runner, len(timed) > 1)
+
+    monkeypatch.setattr(ModelRunner, "milliseconds", fake)
+
+
 def test_a_host_that_became_busy_is_no_reason_to_warn(double, tmp_path, monkeypatch):
-    timings = iter([1.0, 9.0, 9.0, 9.0])
-    monkeypatch.setattr(ModelRunner, "milliseconds", lambda *_, **__: next(timings))
+    time_by_host(monkeypatch, lambda _, is_busy: 9.0 if is_busy else 1.0)
     report = check(Trial(double, save(tmp_path, traced(lambda x: {"y": x + x}, X))))
     assert (report.latency.source_ms, report.latency.result_ms, report.warnings) == (9, 9, [])
 
 
 def test_the_same_ops_are_never_called_slower(double, copy, monkeypatch):
-    timings = iter([1.0, 9.0, 9.0, 1.0])
-    monkeypatch.setattr(ModelRunner, "milliseconds", lambda *_, **__: next(timings))
-    assert not check(Trial(double, copy)).warnings
+    time_by_host(monkeypatch, lambda runner, _: 1.0 if runner.model.folder == double else 9.0)
+    report = check(Trial(double, copy))
+    assert (report.latency.source_ms, report.latency.result_ms, report.warnings) == (1, 9, [])

@@ -30,20 +30,20 @@ def pinned(tmp_path_factory):
     ],
 )
 def test_placements_are_cleared_kept_or_moved(pinned, device, sin, as_string, restore):
-    program = SavedModel(pinned).program
+    model = SavedModel(pinned)
 
-    place(program, device)
+    place(model, device)
 
-    devices = {node.op: node.device for _, node in program.nodes()}
+    devices = {node.op: node.device for _, node in model.program.nodes()}
     assert (devices["Sin"], devices["AsString"], devices["RestoreV2"]) == (sin, as_string, restore)
 
 
 def test_an_op_is_not_moved_to_a_device_that_cannot_run_it(pinned):
-    program = SavedModel(pinned).program
+    model = SavedModel(pinned)
 
-    place(program, "/GPU:0")
+    place(model, "/GPU:0")
 
-    assert {node.device for _, node in program.nodes() if node.op == "AsString"} == {""}
+    assert {node.device for _, node in model.program.nodes() if node.op == "AsString"} == {""}
 
 
 @pytest.mark.parametrize("device", ["", "gpu0", "/GPU:x", "/GPU:-1", "/job:w", "/CPU:0/CPU:1", 3])

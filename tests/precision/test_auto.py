@@ -13,10 +13,15 @@ from export_pipeline.config.settings import Settings
 from export_pipeline.stages.port import port
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.checkpoint.names import variable_key
-from export_pipeline.transforms.precision import ladder
-from export_pipeline.transforms.precision.ladder import Option, Upgrade
 from export_pipeline.transforms.precision.port import Port
 from export_pipeline.transforms.precision.ranking import Ranking
+from export_pipeline.transforms.precision.upgrades import (
+    Option,
+    Upgrade,
+    add_upgrades,
+    fewest_upgrades,
+    rank_upgrades,
+)
 from tests.precision.models import assert_answers, normal, save
 
 
@@ -33,7 +38,7 @@ def test_the_search_passes_in_logarithmic_trials(count, culprits):
         trials.append(taken)
         return needed <= set(taken)
 
-    found = ladder.fewest_upgrades(upgrades, passes)
+    found = fewest_upgrades(upgrades, passes)
     assert needed <= set(found)
     assert len(trials) <= 2 * math.log2(count) + 5
     if len(needed) <= 2:
@@ -41,8 +46,8 @@ def test_the_search_passes_in_logarithmic_trials(count, culprits):
 
 
 def test_climbing_ends_at_the_top_if_nothing_passes():
-    assert ladder.climb(rungs(100), [], lambda _: False) == rungs(100)
-    assert ladder.climb(rungs(100), [], lambda taken: len(taken) >= 40) == rungs(40)
+    assert add_upgrades(rungs(100), [], lambda _: False) == rungs(100)
+    assert add_upgrades(rungs(100), [], lambda taken: len(taken) >= 40) == rungs(40)
 
 
 def test_ranking_prefers_error_removed_for_each_byte():
@@ -50,7 +55,7 @@ def test_ranking_prefers_error_removed_for_each_byte():
         "large": [Option("int8", 100, 0.02), Option("float32", 400, 0)],
         "small": [Option("int8", 1, 0.01), Option("float16", 2, 0.005), Option("float32", 4, 0)],
     }
-    ranked = [(key, option.storage) for key, option in ladder.rank_upgrades(options)]
+    ranked = [(key, option.storage) for key, option in rank_upgrades(options)]
     assert ranked == [("small", "float16"), ("large", "float32"), ("small", "float32")]
 
 

@@ -112,7 +112,7 @@ def test_a_product_is_left_alone_with_its_reason(tmp_path, monkeypatch):
         return tf.einsum("ab,bc->ac", tf.matmul(x @ m.huge / 1e6, m.w, name="last"), m.v)
 
     source = save(tmp_path / "a", serve, X, huge=W * 1e6, w=W, v=V)
-    monkeypatch.setattr(mixed, "_has_kernel", lambda op, _: op != "Einsum")
+    monkeypatch.setattr(mixed, "has_kernel", lambda node, *_, **__: node.op != "Einsum")
     plan = port_model(source, tmp_path / "b", "mixed_float16", keep_float32=["last"])
     assert sorted(op.reason for op in plan.ops) == [
         "its weight stays float32",

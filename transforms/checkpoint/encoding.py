@@ -1,17 +1,26 @@
-"""How float32 values are stored narrow, and the arithmetic both ways.
+"""How float32 values are stored narrow. Each encoding decodes both in NumPy and as graph ops.
 
-`precision/decoding.py` builds the same decoding out of TensorFlow ops.
+The fields of these classes are written into published checkpoints.
 """
 
+from __future__ import annotations
+
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 import tensorflow as tf
 
+if TYPE_CHECKING:
+    from export_pipeline.transforms.graph.body import Ref
+    from export_pipeline.transforms.graph.builder import NodeBuilder
+
 SCALE_BYTES = 4
+BLOCK = 64
+# The encoder holds whole blocks: past this many values, they run along the last axis instead.
+_MAX_BLOCK_SPAN = 2**21
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,11 @@ class Half:
 
     storage: Literal["float16", "bfloat16"]
     shape: tuple[int, ...]
+
+    @property
+    def range_of(self) -> str:
+        """The float type whose range it covers."""
+        return self.storage
 
     def stored(self, key: str) -> dict[str, tuple[tf.DType, tuple[int, ...]]]:
         """The dtype and shape of each tensor that holds the weight `key`."""
@@ -32,12 +46,16 @@ class Half:
     def decode(self, values: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         return (_cast(chunk, tf.float32) for chunk in values)
 
+    def decode_ops(self, nodes: NodeBuilder, stored: Sequence[Ref]) -> Ref:
+        """The float32 value of a weight, from the tensors that `stored` lists."""
+        return nodes.op("Cast", stored[0], SrcT=tf.as_dtype(self.storage), DstT=tf.float32)
+
 
 @dataclass(frozen=True)
 class Int8:
     """Whole numbers from -127 to 127, and a float32 scale for each block of them.
 
-    The tensor is seen as [outer, length, inner], where `length` spans the axes from `axes[0]` up
+    The tensor is folded to [outer, length, inner], where `length` spans the axes from `axes[0]` up
     to `axes[1]`. Each block is `block` neighbours along `length`; the last may be shorter.
     A `packed` table has its scales' bytes at the end of each row, so one gather fetches both.
     """
@@ -48,18 +66,29 @@ class Int8:
     packed: bool = False
     storage: Literal["int8"] = "int8"
 
+    range_of = "bfloat16"  # Beyond that, 127 times the scale might round up to infinity.
+
+    @classmethod
+    def along(cls, shape: tuple[int, ...], axes: tuple[int, int]) -> Self:
+        """With blocks of about `BLOCK` values, and all of one size but the last."""
+        span = min(BLOCK, math.prod(shape[slice(*axes)])) * math.prod(shape[axes[1] :])
+        if span > _MAX_BLOCK_SPAN:
+            axes = len(shape) - 1, len(shape)
+        length = math.prod(shape[slice(*axes)])
+        return cls(shape, axes, block=math.ceil(length / math.ceil(length / BLOCK)))
+
     @property
-    def view(self) -> tuple[int, int, int]:
+    def folded(self) -> tuple[int, int, int]:
         first, last = self.axes
         parts = self.shape[:first], self.shape[first:last], self.shape[last:]
         return math.prod(parts[0]), math.prod(parts[1]), math.prod(parts[2])
 
     @property
     def blocks(self) -> int:
-        return -(-self.view[1] // self.block)
+        return -(-self.folded[1] // self.block)
 
     def stored(self, key: str) -> dict[str, tuple[tf.DType, tuple[int, ...]]]:
-        outer, length, inner = self.view
+        outer, length, inner = self.folded
         if self.packed:
             return {key: (tf.int8, (outer, length + SCALE_BYTES * self.blocks))}
         return {
@@ -99,9 +128,41 @@ class Int8:
             wide = self._blocked(whole.reshape(shape)) * scale.reshape(outer, blocks, 1, inner)
             yield _unblocked(wide, shape).reshape(-1)
 
+    def decode_ops(self, nodes: NodeBuilder, stored: Sequence[Ref]) -> Ref:
+        return nodes.reshape(self._scale_ops(nodes, *stored), self.shape, tf.float32)
+
+    def unpack_ops(self, nodes: NodeBuilder, rows: Ref) -> Ref:
+        """The float32 values of rows that were gathered from a packed table."""
+        length = self.folded[1]
+        flat = nodes.reshape(rows, [-1, length + SCALE_BYTES * self.blocks], tf.int8)
+        whole = nodes.slice(flat, [0, 0], [-1, length], tf.int8)
+        scale_bytes = nodes.slice(flat, [0, length], [-1, -1], tf.int8)
+        scale_bytes = nodes.reshape(scale_bytes, [-1, SCALE_BYTES], tf.int8)
+        scales = nodes.op("Bitcast", scale_bytes, T=tf.int8, type=tf.float32)
+        shape = nodes.op("Shape", rows, T=tf.int8, out_type=tf.int64)
+        ids_shape = nodes.op("StridedSlice", shape, [0], [-1], [1], T=tf.int64, Index=tf.int64)
+        shape = nodes.op("ConcatV2", ids_shape, self.shape[1:], 0, N=2, T=tf.int64, Tidx=tf.int64)
+        return nodes.reshape(self._scale_ops(nodes, whole, scales), shape, tf.float32)
+
+    def _scale_ops(self, nodes: NodeBuilder, whole: Ref, scales: Ref) -> Ref:
+        _, length, inner = self.folded
+        if padding := -length % self.block:
+            whole = nodes.reshape(whole, [-1, length, inner], tf.int8)
+            paddings = [[0, 0], [0, padding], [0, 0]]
+            whole = nodes.op("Pad", whole, paddings, T=tf.int8, Tpaddings=tf.int64)
+        whole = nodes.reshape(whole, [-1, self.block, inner], tf.int8)
+        wide = nodes.op("Cast", whole, SrcT=tf.int8, DstT=tf.float32)
+        wide = nodes.op(
+            "Mul", wide, nodes.reshape(scales, [-1, 1, inner], tf.float32), T=tf.float32
+        )
+        if padding:
+            wide = nodes.reshape(wide, [-1, length + padding, inner], tf.float32)
+            wide = nodes.slice(wide, [0, 0, 0], [-1, length, -1], tf.float32)
+        return wide
+
     def _steps(self, budget: int = 2**19) -> Iterator[tuple[int, int, int]]:
-        """Cuts the view into runs of whole blocks, each of about `budget` values."""
-        outer, length, inner = self.view
+        """Cuts the tensor into runs of whole blocks, each of about `budget` values."""
+        outer, length, inner = self.folded
         if self.packed or length * inner <= budget:
             step = max(1, budget // (length * inner))
             yield from ((min(step, outer - at), length, inner) for at in range(0, outer, step))
@@ -118,6 +179,13 @@ class Int8:
 
 
 Encoding = Half | Int8
+
+
+def encoding_for(storage: str, shape: tuple[int, ...], summed_axes: tuple[int, int]) -> Encoding:
+    """How a weight is stored in this type. `summed_axes` are where one scale suits best."""
+    if storage == Int8.storage:
+        return Int8.along(shape, summed_axes)
+    return Half(storage, shape)  # type: ignore[arg-type]
 
 
 def stored_bytes(encoding: Encoding) -> int:

@@ -12,6 +12,7 @@ from export_pipeline.transforms.gate.live import LiveAnswers
 from export_pipeline.transforms.gate.report import Latency, Report
 from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.runtime.loaders import CppModel, LoaderError
+from export_pipeline.transforms.runtime.patches import OUT_OF_REACH
 from export_pipeline.transforms.runtime.runner import (
     LOADER_NAMES,
     Loader,
@@ -21,7 +22,6 @@ from export_pipeline.transforms.runtime.runner import (
     first_error,
     session_config,
 )
-from export_pipeline.transforms.runtime.views import OUT_OF_REACH
 from export_pipeline.transforms.samples.calls import Samples, plan_calls
 from export_pipeline.transforms.savedmodel.endpoints import endpoints
 from export_pipeline.transforms.savedmodel.interface import interface_of, signature_changes
@@ -209,7 +209,7 @@ class _Check:
 
     def _run_unedited(self, result: ModelRunner) -> None:
         """So far a view has stood in for the result, and it is the real files that get served."""
-        if not result.is_view:
+        if not result.is_patched:
             return
 
         try:

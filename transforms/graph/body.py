@@ -5,7 +5,7 @@ The two spell a tensor differently (`node:1` and `node:output:1`); here both are
 
 import collections
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
 
 from export_pipeline.transforms.graph import ops
+from export_pipeline.transforms.traversal import reachable
 
 
 class Ref(NamedTuple):
@@ -84,6 +85,11 @@ class Body:
             and self.input(node, position) == ref
         ]
 
+    def consumers(self, node: NodeDef) -> list[tuple[NodeDef, int]]:
+        """The readers of all the node's outputs."""
+        outputs = range(len(self.output_slots(node)))
+        return [reader for output in outputs for reader in self.readers(Ref(node.name, output))]
+
     def argument_at(self, position: int) -> Ref:
         assert self.function
         return Ref(self.function.signature.input_arg[position].name)
@@ -97,21 +103,21 @@ class Body:
 
     def ancestors(self, names: Iterable[str], controls: bool = True) -> set[str]:
         """These nodes, and all nodes and arguments that they need."""
-        seen, pending = set(), list(names)
-        while pending:
-            if (name := pending.pop()) not in seen:
-                seen.add(name)
-                sources = self.nodes[name].input if name in self.nodes else ()
-                pending += [_node_of(s) for s in sources if controls or not s.startswith("^")]
-        return seen
+
+        def sources(name: str) -> list[str]:
+            inputs = self.nodes[name].input if name in self.nodes else ()
+            return [_node_of(s) for s in inputs if controls or not s.startswith("^")]
+
+        return set(reachable(names, sources))
 
     def input_slots(self, node: NodeDef) -> Sequence[ops.Slot]:
         """Empty for an op that is not registered."""
         definition = self._find_op(node.op)
         return ops.Slots(node, definition.input_arg if definition else ())
 
-    def output_slots(self, node: NodeDef) -> Sequence[ops.Slot]:
-        return self._outputs(node)
+    def output_slots(self, node: NodeDef) -> ops.Slots:
+        definition = self._find_op(node.op)
+        return ops.Slots(node, definition.output_arg if definition else ())
 
     def dtype(self, ref: Ref) -> tf.DType | None:
         """None for the output of an op that is not registered."""
@@ -160,8 +166,6 @@ class Body:
         name = self.fresh_name(name)
         self.function.signature.input_arg.add(name=name, type=dtype.as_datatype_enum)
         self._positions[name] = len(self._positions)
-        if "_input_shapes" in self.function.attr:
-            self.function.attr["_input_shapes"].list.shape.add(unknown_rank=True)
         return Ref(name)
 
     def add_return(self, ref: Ref) -> None:
@@ -170,6 +174,12 @@ class Body:
         assert dtype is not None
         results.add(name=f"added_result_{len(results)}", type=dtype.as_datatype_enum)
         self.set_return(len(results) - 1, ref)
+
+    def add_control_return(self, name: str) -> None:
+        """Makes every call of the function run this node."""
+        assert self.function
+        self.function.signature.control_output.append(name)
+        self.function.control_ret[name] = name
 
     def add_cast(self, name: str, source: Ref, old: tf.DType, new: tf.DType) -> Ref:
         return self.add("Cast", name, [source], SrcT=old, DstT=new)
@@ -193,7 +203,12 @@ class Body:
 
     def redirect(self, old: Ref, new: Ref) -> None:
         """Makes all readers of `old` read `new`, except those that `new` is computed by."""
-        own = set(self._between(old, new))
+
+        def sources(name: str) -> list[str]:
+            is_between = name != old.node and name in self.nodes
+            return [ref.node for ref in self.inputs(self.nodes[name])] if is_between else []
+
+        own = set(reachable([new.node], sources))
         for node, position in self.readers(old):
             if node.name not in own:
                 self.set_input(node, position, new)
@@ -203,8 +218,7 @@ class Body:
 
     def set_op(self, node: NodeDef, op: str, **attrs: Any) -> None:
         """Turns the node into another op with the same outputs, and only these attributes."""
-        outputs = [Ref(node.name, n) for n in range(len(self.output_slots(node)))]
-        readers = [(reader, ref) for ref in outputs for reader in self.readers(ref)]
+        readers = [(reader, at, self.input(reader, at)) for reader, at in self.consumers(node)]
         returns = self.returns
         node.op = op
         for key in [key for key in node.attr if not key.startswith("_")]:
@@ -212,7 +226,7 @@ class Body:
         for key, value in attrs.items():
             node.attr[key].CopyFrom(ops.attr_value(value))
         # In a function, an output is spelt with the name that its op gives it.
-        for (reader, position), ref in readers:
+        for reader, position, ref in readers:
             self.set_input(reader, position, ref)
         for position, ref in enumerate(returns):
             self.set_return(position, ref)
@@ -250,21 +264,13 @@ class Body:
         if "_readers" in vars(self):
             self._readers[ref][node.name, position] = None
 
-    def _between(self, first: Ref, last: Ref) -> Iterator[str]:
-        pending, seen = [last.node], {first.node}
-        while pending:
-            if (name := pending.pop()) not in seen and name in self.nodes:
-                seen.add(name)
-                yield name
-                pending += [ref.node for ref in self.inputs(self.nodes[name])]
-
     def _parse(self, name: str) -> Ref:
         if not self.function:
             return Ref.parse(name)
         node, _, output = name.partition(":")
         if not output:
             return Ref(node)
-        if slots := self._outputs(self.nodes[node]):
+        if slots := self.output_slots(self.nodes[node]):
             argument, _, position = output.partition(":")
             return Ref(node, slots.start_of(argument) + int(position or 0))
         # An unregistered op's outputs are numbered in the order in which they are met.
@@ -277,13 +283,9 @@ class Body:
             return str(ref) if ref.output else ref.node
         if ref.node not in self.nodes:
             return ref.node
-        if slots := self._outputs(self.nodes[ref.node]):
+        if slots := self.output_slots(self.nodes[ref.node]):
             return f"{ref.node}:{slots[ref.output].argument}:{slots[ref.output].position}"
         return f"{ref.node}:{self._unregistered_outputs[ref.node][ref.output]}"
-
-    def _outputs(self, node: NodeDef) -> ops.Slots:
-        definition = self._find_op(node.op)
-        return ops.Slots(node, definition.output_arg if definition else ())
 
 
 def _node_of(name: str) -> str:

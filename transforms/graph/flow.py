@@ -8,6 +8,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.graph.program import LOOPS, CallSite, Program, Reach
+from export_pipeline.transforms.traversal import reachable
 
 VARIABLES = frozenset({"VarHandleOp", "VariableV2", "Variable"})
 GATHERS = frozenset({"ResourceGather", "GatherV2", "Gather"})
@@ -66,11 +67,8 @@ class Flows:
     def follow(self, body: Body, *refs: Ref) -> Flow:
         """The flow of one tensor, or of several taken as one."""
         starts = [Place(body, ref) for ref in refs]
-        flow, pending = Flow(), list(starts)
-        while pending:
-            if (place := pending.pop()) not in flow.places:
-                flow.places[place] = None
-                pending += self._next(place, flow)
+        flow = Flow()
+        flow.places = dict.fromkeys(reachable(starts, lambda place: self._next(place, flow)))
         passed_on = [place for place in flow.places if place not in starts]
         flow.exclusive = all(s in flow.places for place in passed_on for s in self.sources(place))
         return flow

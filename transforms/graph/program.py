@@ -13,6 +13,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Body
+from export_pipeline.transforms.traversal import reachable
 
 PLAIN_CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 LOOPS = frozenset({"While", "StatelessWhile"})
@@ -93,17 +94,24 @@ class Program:
                 found[call.callee.name].append(call)
         return found
 
+    def users(self, within: Reach) -> dict[str, list[tuple[Body, NodeDef]]]:
+        """The nodes that run each function, by its name: calls, and also datasets and the like."""
+        found = collections.defaultdict(list)
+        for body, node in self.nodes(within):
+            for function in self.functions_of(node):
+                found[function.name].append((body, node))
+        return found
+
     def reach(self, roots: Iterable[str], functions: Iterable[str] = ()) -> Reach:
         """All that these top-graph nodes, and these functions, need in order to run."""
         top = self.top.ancestors(roots) & self.top.nodes.keys()
-        pending = [f for name in top for f in self.functions_of(self.top.nodes[name])]
-        pending += [self.functions[name] for name in functions]
-        reached = set()
-        while pending:
-            if (body := pending.pop()).name not in reached:
-                reached.add(body.name)
-                pending += [f for node in body.nodes.values() for f in self.functions_of(node)]
-        return Reach(frozenset(top), frozenset(reached))
+        starts = [f for name in top for f in self.functions_of(self.top.nodes[name])]
+        starts += [self.functions[name] for name in functions]
+        reached = reachable(
+            starts,
+            lambda body: [f for node in body.nodes.values() for f in self.functions_of(node)],
+        )
+        return Reach(frozenset(top), frozenset(body.name for body in reached))
 
     def add_function(self, name: str) -> Body:
         """An empty function. Its name ends in a number, as fingerprinting requires."""

@@ -5,14 +5,13 @@ import re
 import tensorflow as tf
 
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.graph.program import Program
 from export_pipeline.transforms.passes.kernels import has_kernel
-from export_pipeline.transforms.savedmodel.model import signature_tensors
+from export_pipeline.transforms.savedmodel.model import SavedModel
 
 KEEP = "keep"
 
 
-def place(program: Program, device: str | None) -> None:
+def place(model: SavedModel, device: str | None) -> None:
     """Clears every placement, or moves those of the signatures' ops to `device`.
 
     Left alone: everything, if `device` is "keep"; and ops that were never pinned, which the server
@@ -21,9 +20,7 @@ def place(program: Program, device: str | None) -> None:
     if device == KEEP:
         return
     target = parse_device(device) if device else None
-    signatures = program.meta_graph.signature_def
-    endpoints = [signatures[name] for name in signatures if not name.startswith("__saved_model")]
-    serving = program.reach(ref.node for s in endpoints for ref in signature_tensors(s))
+    program, serving = model.program, model.reach()
     for body, node in program.nodes():
         if node.device:
             fits = target and serving.holds(body, node) and has_kernel(node, target.device_type)

@@ -9,7 +9,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Body
 from export_pipeline.transforms.graph.flow import Flows, Place, Use, may_write
-from export_pipeline.transforms.graph.origins import origins, runners
+from export_pipeline.transforms.graph.origins import origins
 from export_pipeline.transforms.graph.program import BRANCHES, LOOPS, Program, Reach
 
 Kind = Literal["assert", "print", "write"]
@@ -42,7 +42,7 @@ class Effects:
 
     def __init__(self, program: Program, within: Reach, outputs: Iterable[Place]) -> None:
         self._program, self._flows = program, Flows(program, within)
-        self._runners = runners(program, within)
+        self._users = program.users(within)
         self._live: set[Place] = set()
         self._read: set[State] = set()
         self.running: dict[Body, set[str]] = {body: set() for body in program.bodies}
@@ -81,7 +81,7 @@ class Effects:
     def _state(self, place: Place) -> State:
         body, ref = place
         if (node := body.nodes.get(ref.node)) is None:
-            return _UNKNOWN if self._runners[body.name] else place
+            return _UNKNOWN if self._users[body.name] else place
         if name := ops.attr(node, "shared_name").s:
             return name.decode(errors="replace")
         is_made_here = (definition := self._program.op_def(node.op)) and definition.is_stateful
@@ -92,7 +92,7 @@ class Effects:
         if node.name not in self.running[body]:
             self.running[body].add(node.name)
             self._need(self._always_needed(body, node))
-            for caller, runner in self._runners[body.name]:
+            for caller, runner in self._users[body.name]:
                 self._run(caller, runner)
 
     def _need(self, places: Iterable[Place]) -> None:

@@ -1,6 +1,7 @@
 """Finds the literal paths from which a graph reads files."""
 
 import enum
+import functools
 import glob
 import os
 from collections.abc import Callable, Iterator
@@ -13,8 +14,9 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Body
 from export_pipeline.transforms.graph.flow import Flows, Place
-from export_pipeline.transforms.graph.origins import origins, runners
+from export_pipeline.transforms.graph.origins import origins
 from export_pipeline.transforms.graph.program import Program, Reach
+from export_pipeline.transforms.traversal import reachable
 
 # The inputs that name a file to read, by op.
 READS = {
@@ -93,25 +95,26 @@ def path_attribute(node: NodeDef) -> str | None:
 class _Search:
     def __init__(self, program: Program, within: Reach, known: Known | None) -> None:
         self._program, self._known = program, known
-        self._flows, self._runners = Flows(program, within), runners(program, within)
+        self._flows, self._users = Flows(program, within), program.users(within)
 
     def behind(self, body: Body, reader: NodeDef) -> Iterator[Literal]:
-        pending = [(Place(body, body.inputs(reader)[n]), Role.PATH) for n in READS[reader.op]]
-        seen = set()
-        while pending:
-            start, role = pending.pop()
-            for place in origins(self._flows, start):
-                if (place, role) not in seen:
-                    seen.add((place, role))
-                    if (values := self._value(place)) is not None:
-                        yield Literal(place, values, role, body, reader)
-                    else:
-                        pending += [(p, max(role, r)) for p, r in self._ingredients(place)]
+        value = functools.cache(self._value)
 
-    def _ingredients(self, place: Place) -> Iterator[tuple[Place, Role]]:
+        def earlier(step: tuple[Place, Role]) -> list[tuple[Place, Role]]:
+            place, role = step
+            inputs = self._inputs(place) if value(place) is None else ()
+            return [(found, max(role, r)) for p, r in inputs for found in origins(self._flows, p)]
+
+        paths = [Place(body, body.input(reader, position)) for position in READS[reader.op]]
+        starts = [(found, Role.PATH) for path in paths for found in origins(self._flows, path)]
+        for place, role in reachable(starts, earlier):
+            if (values := value(place)) is not None:
+                yield Literal(place, values, role, body, reader)
+
+    def _inputs(self, place: Place) -> Iterator[tuple[Place, Role]]:
         body, ref = place
         if (node := body.nodes.get(ref.node)) is None:  # An argument of a dataset's function.
-            for caller, runner in self._runners[body.name]:
+            for caller, runner in self._users[body.name]:
                 yield from ((source, Role.ELEMENT) for source in _text_inputs(caller, runner))
         elif node.op not in READS:
             role = Role.PATH if node.op in _SELECTIONS else Role.FRAGMENT

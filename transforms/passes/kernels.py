@@ -1,30 +1,29 @@
 """Whether TensorFlow has code to run a node."""
 
-import functools
 from typing import Any
 
+import tensorflow as tf
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from export_pipeline.transforms.compat import tf_private
 from export_pipeline.transforms.graph import ops
 
+_VALUE_TYPES = ("T", "Ta", "Tb", "Tout")
 
-def has_kernel(node: NodeDef, *device_types: str) -> bool:
-    """Whether a kernel takes this node's types on one of these devices, such as "CPU"."""
+
+def has_kernel(node: NodeDef, *device_types: str, dtype: tf.DType | None = None) -> bool:
+    """Whether a kernel takes this node's types on one of these devices, such as "CPU".
+
+    `dtype` asks instead whether one would, if the node's values had that type.
+    """
+
+    def allows(constraint: Any) -> bool:
+        allowed, value = constraint.allowed_values.list.type, ops.attr(node, constraint.name)
+        if dtype is not None and constraint.name in _VALUE_TYPES:
+            value = ops.attr_value(dtype)
+        return not allowed or all(t in allowed for t in (value.type, *value.list.type) if t)
+
     return any(
-        kernel.device_type in (*device_types, "DEFAULT")
-        and all(_allows(constraint, node) for constraint in kernel.constraint)
-        for kernel in _kernels(node.op)
-    )
-
-
-@functools.cache
-def _kernels(op: str) -> list[Any]:
-    return list(tf_private.kernels.get_registered_kernels_for_op(op).kernel)
-
-
-def _allows(constraint: Any, node: NodeDef) -> bool:
-    allowed, value = constraint.allowed_values.list.type, ops.attr(node, constraint.name)
-    return not allowed or all(
-        dtype in allowed for dtype in filter(None, [value.type, *value.list.type])
+        kernel.device_type in (*device_types, "DEFAULT") and all(map(allows, kernel.constraint))
+        for kernel in tf_private.kernels_for(node.op)
     )

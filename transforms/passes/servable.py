@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from google.protobuf.message import DecodeError
 from tensorflow.core.framework.graph_debug_info_pb2 import GraphDebugInfo
@@ -106,17 +107,14 @@ def _op_problem(program: Program, node: NodeDef, compiled: bool) -> tuple[str, s
 
 def _compiled_by_xla(program: Program, within: Reach) -> frozenset[str]:
     """The functions that run under `jit_compile`, where XLA's own kernels apply."""
-    roots = [
-        callee.name
-        for _, node in program.nodes(within)
-        for callee in program.functions_of(node)
-        if "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b
-    ]
-    for name in within.functions:
-        function = program.functions[name].function
-        if function and "_XlaMustCompile" in function.attr and function.attr["_XlaMustCompile"].b:
-            roots.append(name)
+    called = [node for _, node in program.nodes(within) if _must_compile(node)]
+    roots = [function.name for node in called for function in program.functions_of(node)]
+    roots += [name for name in within.functions if _must_compile(program.functions[name].function)]
     return program.reach([], roots).functions
+
+
+def _must_compile(marked: Any) -> bool:
+    return "_XlaMustCompile" in marked.attr and marked.attr["_XlaMustCompile"].b
 
 
 def _file_problems(program: Program, within: Reach, what: str, fed: set[str]) -> Iterator[str]:

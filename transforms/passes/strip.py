@@ -22,6 +22,7 @@ from export_pipeline.transforms.savedmodel.model import (
     SavedModel,
     signature_tensors,
 )
+from export_pipeline.transforms.traversal import reachable
 
 Dropped = dict[str, Any]
 """`kind` (assert, print or write), `op`, `node`, `function`, and a `detail` for people."""
@@ -77,13 +78,9 @@ def _silence_prints(body: Body, names: Iterable[str]) -> set[str]:
 
 def _computed_from(body: Body, names: set[str]) -> set[str]:
     """In TF1's control flow, edges also mark branches and frames: so only these nodes can go."""
-    found = set(names)
-    while more := {
-        name
-        for name, node in body.nodes.items()
-        if name not in found and any(ref.node in found for ref in body.inputs(node))
-    }:
-        found |= more
+    found = set(
+        reachable(names, lambda name: [n.name for n, _ in body.consumers(body.nodes[name])])
+    )
     # A merge marks the end of a branch, so whatever it takes has to stay.
     merges = [name for name in found if body.nodes[name].op.endswith("Merge")]
     return found - body.ancestors(merges, controls=False)
@@ -99,20 +96,17 @@ def _bypass(body: Body, doomed: set[str], staying: list[str]) -> None:
         body.remove(doomed)
         for name in final:
             if name not in function.control_ret.values():
-                function.signature.control_output.append(name)
-                function.control_ret[name] = name
+                body.add_control_return(name)
 
 
 def _survivors(body: Body, names: Iterable[str], doomed: set[str]) -> list[str]:
     """The nearest nodes, among these and their ancestors, that stay."""
-    seen, pending = set(), list(names)
-    while pending:
-        if (name := pending.pop()) not in seen:
-            seen.add(name)
-            if name in doomed:
-                node = body.nodes[name]
-                pending += [ref.node for ref in body.inputs(node)] + body.controls(node)
-    return sorted(name for name in seen - doomed if name in body.nodes)
+
+    def sources(name: str) -> list[str]:
+        node = body.nodes[name] if name in doomed else None
+        return [*(ref.node for ref in body.inputs(node)), *body.controls(node)] if node else []
+
+    return sorted(name for name in set(reachable(names, sources)) - doomed if name in body.nodes)
 
 
 def _describe(effects: Effects, body: Body, name: str, kind: Kind) -> Dropped:

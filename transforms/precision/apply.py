@@ -12,10 +12,11 @@ from export_pipeline.transforms.checkpoint.reader import encodings_record
 from export_pipeline.transforms.graph.retype import reconcile
 from export_pipeline.transforms.precision.mixed import apply_ops
 from export_pipeline.transforms.precision.plan import Plan, TensorPlan
-from export_pipeline.transforms.precision.restoring import add_restores
+from export_pipeline.transforms.precision.restore_objects import add_decoders
+from export_pipeline.transforms.precision.restore_op import add_restores
 from export_pipeline.transforms.precision.survey import for_each
 from export_pipeline.transforms.precision.tables import narrow_variables
-from export_pipeline.transforms.precision.wideners import add_wideners
+from export_pipeline.transforms.precisions import precision_named
 from export_pipeline.transforms.savedmodel.draft import Draft
 from export_pipeline.transforms.savedmodel.model import CHECKPOINT
 from export_pipeline.transforms.savedmodel.tidy import tidy
@@ -25,16 +26,16 @@ from export_pipeline.transforms.savedmodel.writing import write_model
 def apply_plan(draft: Draft, plan: Plan, target: Path) -> None:
     """Writes the ported SavedModel to `target`. The draft is used up."""
     touched = narrow_variables(draft, plan)
-    if plan.ops and plan.precision:
-        touched |= apply_ops(draft, plan.ops, tf.as_dtype(plan.precision.removeprefix("mixed_")))
+    if plan.ops:
+        touched |= apply_ops(draft, plan.ops, tf.as_dtype(precision_named(plan.precision).compute))
     for body in touched:
         reconcile(body)
-    other_keys = set().union(*draft.custom.values())
+    other_keys = draft.custom_keys
     if objects := draft.objects:
         callable_too = draft.untouched_functions() & draft.model.reach().functions
         objects.prune(other_keys | draft.weights.keys(), callable_too)
         other_keys |= objects.keys() - draft.weights.keys()
-        add_wideners(draft, objects, plan)
+        add_decoders(draft, objects, plan)
     tidy(draft, add_restores(draft, plan))
     if source := draft.model.checkpoint:
         # Damage in a tensor that is left behind is still a sign of a bad copy.

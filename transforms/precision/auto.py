@@ -12,12 +12,16 @@ from typing import Any
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.compare import Verdict, compare
 from export_pipeline.transforms.gate.limits import Limits
-from export_pipeline.transforms.precision import ladder
 from export_pipeline.transforms.precision.apply import apply_plan
-from export_pipeline.transforms.precision.ladder import Upgrade
 from export_pipeline.transforms.precision.plan import Plan
 from export_pipeline.transforms.precision.port import Port
 from export_pipeline.transforms.precision.ranking import Ranking
+from export_pipeline.transforms.precision.upgrades import (
+    Upgrade,
+    add_upgrades,
+    fewest_upgrades,
+    rank_upgrades,
+)
 from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.runtime.loaders import LoaderError
 from export_pipeline.transforms.runtime.runner import LOADER_NAMES, ModelRunner
@@ -32,17 +36,17 @@ class Search:
 
     def __init__(self, port: Port, ranking: Ranking, limits: Limits, scratch: Path) -> None:
         self._port, self._ranking, self._limits, self._scratch = port, ranking, limits, scratch
-        self._ladder = ladder.rank_upgrades(ranking.options)
+        self._ranked = rank_upgrades(ranking.options)
         self._faults: collections.Counter[int] = collections.Counter()
         self._trials: list[dict[str, Any]] = []
 
     def run(self, calls: Sequence[Call]) -> tuple[Plan, dict[str, Any]]:
         """The plan, and a record of how it was found."""
         searched, unseen = self._ask_source(calls)
-        found = ladder.fewest_upgrades(self._ladder, lambda taken: self._passes(taken, searched))
+        found = fewest_upgrades(self._ranked, lambda taken: self._passes(taken, searched))
         taken = found
         if unseen:
-            taken = ladder.climb(self._ladder, found, lambda t: self._passes(t, searched, unseen))
+            taken = add_upgrades(self._ranked, found, lambda t: self._passes(t, searched, unseen))
         return self._ranking.plan(taken), {
             "ranked_by": self._ranking.measure,
             "searched_rows": sum(call.rows for call, _ in searched),
@@ -88,7 +92,7 @@ class Search:
     def _close_answers(self, result: ModelRunner, asked: _Asked) -> list[Arrays] | None:
         """The answers, or None as soon as one request alone is over the limit.
 
-        The search ends at the very limit, where loud requests could hide a quiet one's error.
+        The search ends at the very limit, where large outputs could hide a small one's error.
         Requests that failed before go first, where order is free, so a bad trial ends early.
         """
         if result.load_error("cpp"):

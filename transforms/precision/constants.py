@@ -48,10 +48,11 @@ def lift_constants(draft: Draft) -> None:
         loop_steps = {u.node.attr["body"].func.name for u in flow.relays if u.node.op in LOOPS}
         if (
             affected is not None
+            and all(call.op in _CARRY_HANDLES for _, call in hoister.calls(affected))
             and flow.exclusive
             and not WeightUsage(program, flow, shape).needs_float32()
             and not (init.holds(body, node) or (node.input and not body.function))
-            and fixed.isdisjoint([*affected, *(place.body.name for place in flow.places)])
+            and fixed.isdisjoint(b.name for b in (*affected, *(p.body for p in flow.places)))
             and not any(place.body is draft.top and place.ref in endpoints for place in flow.places)
             and all(relay.node.op in _CARRY_HANDLES for relay in flow.relays)
             and all(function.name in loop_steps for function, _ in flow.returns)
@@ -69,16 +70,18 @@ def _is_large(node: NodeDef) -> bool:
 
 
 def _hoist(
-    draft: Draft, hoister: Hoister, body: Body, node: NodeDef, affected: dict[str, Body]
+    draft: Draft, hoister: Hoister, body: Body, node: NodeDef, affected: list[Body]
 ) -> NodeDef:
     """Makes a function's constant one that it captures from the top graph."""
     ref = draft.top.add("Const", node.name, value=node.attr["value"], dtype=tf.float32)
-    argument = hoister.hand_down(ref, tf.float32, affected)[body.name]
+    argument = hoister.hand_down(affected, tf.TensorSpec(None, tf.float32), ref)[body]
     body.set_op(node, "Identity", T=tf.float32)
     body.set_inputs(node, [argument])
     if objects := draft.objects:
         constant = objects.add(constant={"operation": ref.node})
-        for name in affected.keys() & set(objects.graph.concrete_functions):
+        for name in {function.name for function in affected} & set(
+            objects.graph.concrete_functions
+        ):
             objects.graph.concrete_functions[name].bound_inputs.append(constant)
     return draft.top.nodes[ref.node]
 

@@ -8,7 +8,12 @@ from dataclasses import replace
 import ml_dtypes
 import tensorflow as tf
 
-from export_pipeline.transforms.checkpoint.encoding import Encoding, Half, Int8, stored_bytes
+from export_pipeline.transforms.checkpoint.encoding import (
+    Encoding,
+    Int8,
+    encoding_for,
+    stored_bytes,
+)
 from export_pipeline.transforms.checkpoint.names import object_path
 from export_pipeline.transforms.checkpoint.patterns import Patterns
 from export_pipeline.transforms.errors import ExportError
@@ -16,18 +21,11 @@ from export_pipeline.transforms.graph.alternatives import swappable_functions
 from export_pipeline.transforms.graph.body import Ref
 from export_pipeline.transforms.graph.flow import Place
 from export_pipeline.transforms.precision import survey
-from export_pipeline.transforms.precision.mixed import TAME, MixedPlanner
+from export_pipeline.transforms.precision.mixed import MODERATE, MixedPlanner
 from export_pipeline.transforms.precision.plan import Plan, TensorPlan
 from export_pipeline.transforms.precision.usage import WeightUsage, gathers_rows
+from export_pipeline.transforms.precisions import precision_named
 from export_pipeline.transforms.savedmodel.draft import Draft
-
-BLOCK = 64
-# The encoder holds whole blocks: past this many values, they run along the last axis instead.
-_MAX_BLOCK_SPAN = 2**21
-_STORAGE = {name: name for name in ("float32", "float16", "bfloat16", "int8")} | {
-    "mixed_float16": "float16",
-    "mixed_bfloat16": "bfloat16",
-}
 
 Choice = tuple[str, str]
 """A storage type, and why it was chosen."""
@@ -46,20 +44,19 @@ class PrecisionPlanner:
         if precision is None:
             tensors = [self._as_it_is(key, "as the source has it") for key in self.draft.weights]
             return Plan(None, self.source_precision, tensors, dropped)
+        wanted = precision_named(precision)
         if choices is None:
-            if precision not in _STORAGE:
-                known = ", ".join(_STORAGE)
-                raise ExportError(f"{precision!r} is not a precision. Choose from {known}, auto.")
-            choices = dict.fromkeys(self.draft.weights, (_STORAGE[precision], f"{precision} asked"))
+            if not wanted.storage:
+                raise ExportError(f"`precision: {precision}` has no plan until it is searched.")
+            choices = dict.fromkeys(self.draft.weights, (wanted.storage, f"{precision} asked"))
         plans = {key: self._tensor(key, choices.get(key)) for key in self.draft.weights}
-        painter = None
-        if precision.startswith("mixed_"):
-            painter = MixedPlanner(self.draft, tf.as_dtype(_STORAGE[precision]), self._keep)
+        compute = tf.as_dtype(wanted.compute)
+        mixed = MixedPlanner(self.draft, compute, self._keep) if wanted.is_mixed else None
         for group in self._groups([key for key, plan in plans.items() if plan.encoding]):
-            plans |= self._narrow_in_memory([plans[key] for key in group], painter)
+            plans |= self._narrow_in_memory([plans[key] for key in group], mixed)
         tensors = list(plans.values())
-        ops = painter.paint(tensors, self._usages, self._biases()) if painter else []
-        warnings = list(self._warnings(precision, tensors))
+        ops = mixed.plan_ops(tensors, self._usages, self._biases()) if mixed else []
+        warnings = list(self._warnings(tensors)) if wanted.is_narrow else []
         return Plan(precision, self.source_precision, tensors, dropped, ops, warnings)
 
     @functools.cached_property
@@ -72,15 +69,13 @@ class PrecisionPlanner:
         shape, peak = self.draft.weights[key].tensor.shape, self._peaks[key]
         if not math.isfinite(peak):
             return "holds NaN or infinity"
-        # Where 127 times the scale might round up to infinity, int8 ends as bfloat16 does.
-        limits = ml_dtypes.finfo("bfloat16" if storage == "int8" else storage)
+        encoding = encoding_for(storage, shape, self._usages[key].summed_axes())
+        limits = ml_dtypes.finfo(encoding.range_of)
         if peak > float(limits.max):
             return f"its largest value, {peak:.3g}, is beyond {storage}"
         if 0 < peak < float(limits.smallest_normal):
             return f"its largest value, {peak:.3g}, is too small for {storage}"
-        if storage == "int8":
-            return _int8(shape, self._usages[key].summed_axes())
-        return Half("float16" if storage == "float16" else "bfloat16", shape)
+        return encoding
 
     @functools.cached_property
     def _usages(self) -> dict[str, WeightUsage]:
@@ -111,7 +106,7 @@ class PrecisionPlanner:
         if isinstance(encoding, str):
             return replace(wide, reason=encoding)
         if isinstance(encoding, Int8) and stored_bytes(encoding) >= wide.bytes / 2:
-            return self._tensor(key, ("float16", "int8 with its scales would be no smaller"))
+            return self._tensor(key, ("float16", f"{storage} with its scales would be no smaller"))
         return replace(wide, encoding=encoding, reason=reason)
 
     def _as_it_is(self, key: str, reason: str) -> TensorPlan:
@@ -138,7 +133,7 @@ class PrecisionPlanner:
         return {
             key
             for key, peak in self._peaks.items()
-            if len(self._usages[key].shape) == 1 and peak <= TAME[1] and not self._kept_by(key)
+            if len(self._usages[key].shape) == 1 and peak <= MODERATE[1] and not self._kept_by(key)
         }
 
     @functools.cached_property
@@ -161,14 +156,14 @@ class PrecisionPlanner:
         return (group for key, group in groups.items() if key == group[0])
 
     def _narrow_in_memory(
-        self, group: list[TensorPlan], painter: MixedPlanner | None
+        self, group: list[TensorPlan], mixed: MixedPlanner | None
     ) -> dict[str, TensorPlan]:
         """The new plans of these weights, if they can stay narrow at no cost to a request."""
         usages = [self._usages[plan.key] for plan in group]
         if all(usage.only_gathered for usage in usages):
             why = "only gathered from, so it stays narrow in memory"
-        elif painter and all(
-            gathers_rows(use) or painter.takes_narrow(use) for u in usages for use in u.value_uses
+        elif mixed and all(
+            gathers_rows(use) or mixed.takes_narrow(use) for u in usages for use in u.value_uses
         ):
             why = "multiplied narrow"
         else:
@@ -202,28 +197,19 @@ class PrecisionPlanner:
         rank = len(encoding.shape)
         return encoding.axes == (1, rank) and all(
             self._flows.of_variable(variable.node).exclusive
-            and (not variable.part or tuple(map(len, variable.part[1:])) == encoding.shape[1:])
+            and variable.shape_in(encoding.shape)[1:] == encoding.shape[1:]
             for variable in self.draft.weights[key].variables
         )
 
     def _dropped(self) -> dict[str, int]:
         checkpoint = self.draft.model.checkpoint
-        needed = set(self.draft.weights).union(*self.draft.custom.values())
+        needed = self.draft.weights.keys() | self.draft.custom_keys
         tensors = checkpoint.tensors.items() if checkpoint else ()
         return {key: tensor.stored_bytes for key, tensor in tensors if key not in needed}
 
-    def _warnings(self, precision: str, tensors: list[TensorPlan]) -> Iterator[str]:
-        if precision == "float32":
-            return
+    def _warnings(self, tensors: list[TensorPlan]) -> Iterator[str]:
         for pattern in self._keep.unused():
             yield f"keep_float32 has {pattern!r}, which matches no weight or op."
         for tensor in tensors:
             if not math.isfinite(self._peaks.get(tensor.key, 0)):
                 yield f"{object_path(tensor.key)} holds NaN or infinity, and was left as it is."
-
-
-def _int8(shape: tuple[int, ...], axes: tuple[int, int]) -> Int8:
-    if min(BLOCK, math.prod(shape[slice(*axes)])) * math.prod(shape[axes[1] :]) > _MAX_BLOCK_SPAN:
-        axes = len(shape) - 1, len(shape)
-    length = math.prod(shape[slice(*axes)])
-    return Int8(shape, axes, block=math.ceil(length / math.ceil(length / BLOCK)))

@@ -1,11 +1,12 @@
-"""Porting a SavedModel: prepare a draft, plan, apply."""
+"""Porting a SavedModel: run the passes, plan, apply."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.errors import Refused
+from export_pipeline.transforms.passes.contract import Changes, Pass, PassInput, run_passes
 from export_pipeline.transforms.passes.devices import place
 from export_pipeline.transforms.passes.servable import problems
 from export_pipeline.transforms.passes.strip import strip_control_dependencies
@@ -15,7 +16,7 @@ from export_pipeline.transforms.precision.detect import precision_of
 from export_pipeline.transforms.precision.float32 import make_float32
 from export_pipeline.transforms.precision.plan import Plan
 from export_pipeline.transforms.precision.planner import PrecisionPlanner
-from export_pipeline.transforms.savedmodel.draft import Draft
+from export_pipeline.transforms.precisions import precision_named
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.signatures import select_signatures
 
@@ -31,24 +32,39 @@ class Port:
     device: str | None = None
     strip_control_dependencies: bool = False
 
-    def prepare(self) -> tuple[PrecisionPlanner, list[dict[str, Any]]]:
+    def prepare(self) -> tuple[PrecisionPlanner, Changes]:
         """A planner over a new draft, and what was stripped from it.
 
         Every draft of one port is the same, so a plan for one can be applied to another.
         """
-        model = SavedModel(self.source)
-        select_signatures(model, self.signatures)
-        stripped = strip_control_dependencies(model) if self.strip_control_dependencies else []
-        if found := problems(model):
-            raise ExportError("\n".join(["TensorFlow Serving could not run this model.", *found]))
-        source_precision = precision_of(model)
-        draft = Draft(model)
-        place(draft.program, self.device)
-        if self.precision:
-            make_float32(draft)
-        if self.precision not in (None, "float32"):
-            lift_constants(draft)
-        return PrecisionPlanner(draft, source_precision, self.keep_float32), stripped
+        given = PassInput(SavedModel(self.source), self)
+        stripped = run_passes(PASSES, given).get("strip", [])
+        return PrecisionPlanner(given.draft, given.source_precision, self.keep_float32), stripped
+
+
+def _check_source(given: PassInput[Port]) -> None:
+    if found := problems(given.model):
+        raise Refused("\n".join(["TensorFlow Serving could not run this model.", *found]))
+    given.source_precision = precision_of(given.model)
+
+
+PASSES: tuple[Pass[Port], ...] = (
+    Pass("signatures", lambda it: select_signatures(it.model, it.options.signatures)),
+    Pass(
+        "strip",
+        lambda it: strip_control_dependencies(it.model),
+        when=lambda port: port.strip_control_dependencies,
+    ),
+    Pass("check", _check_source),
+    Pass("devices", lambda it: place(it.draft.model, it.options.device)),
+    Pass("float32", lambda it: make_float32(it.draft), when=lambda port: bool(port.precision)),
+    Pass(
+        "constants",
+        lambda it: lift_constants(it.draft),
+        when=lambda port: precision_named(port.precision).is_narrow,
+    ),
+)
+"""In the order in which they run."""
 
 
 def port_model(source: Path, target: Path, precision: str | None = None, **options: Any) -> Plan:

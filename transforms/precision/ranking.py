@@ -7,9 +7,9 @@ import numpy as np
 
 from export_pipeline.transforms.checkpoint.encoding import ChunkReader, Encoding, stored_bytes
 from export_pipeline.transforms.precision import survey
-from export_pipeline.transforms.precision.ladder import Option, Upgrade, best_of
 from export_pipeline.transforms.precision.plan import Plan
 from export_pipeline.transforms.precision.planner import PrecisionPlanner
+from export_pipeline.transforms.precision.upgrades import Option, Upgrade, best_of
 
 
 class Ranking:

@@ -7,12 +7,11 @@ from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedVariable
 from export_pipeline.transforms.checkpoint.encoding import Int8
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Body, Ref
+from export_pipeline.transforms.graph.builder import NodeBuilder
 from export_pipeline.transforms.graph.flow import GATHERS, SHAPES, Flow, Use
 from export_pipeline.transforms.graph.retype import retype, set_input_type, set_shape, set_type
-from export_pipeline.transforms.precision.decoding import Nodes, unpack_rows
 from export_pipeline.transforms.precision.plan import Plan
 from export_pipeline.transforms.savedmodel.draft import Draft
-from export_pipeline.transforms.savedmodel.state import Variable
 
 _UNPACK = "unpack_rows"
 
@@ -26,7 +25,7 @@ def narrow_variables(draft: Draft, plan: Plan) -> set[Body]:
         for variable in draft.weights[tensor.key].variables:
             flow, shape = flows.of_variable(variable.node), None
             if isinstance(tensor.encoding, Int8):
-                wide_shape = _shape_of(variable, tensor.shape)
+                wide_shape = variable.shape_in(tensor.shape)
                 shape = wide_shape[0], tensor.stored()[tensor.key][1][1]
                 _pack(flow, tensor.encoding, wide_shape)
             _set_variable(saved.get(tensor.key), flow, dtype, shape)
@@ -40,16 +39,12 @@ def unpack_variables(draft: Draft) -> None:
         if isinstance(weight.encoding, Int8) and weight.encoding.packed:
             for variable in weight.variables:
                 flow = draft.flows().of_variable(variable.node)
-                shape = _shape_of(variable, weight.tensor.shape)
+                shape = variable.shape_in(weight.tensor.shape)
                 _set_variable(draft.saved_variables().get(key), flow, tf.float32, shape)
                 for body, node, _ in (use for use in flow.uses if use.node.op in GATHERS):
                     scope = f"{node.name}/{_UNPACK}"
                     body.redirect(Ref(scope), Ref(node.name))
                     body.remove({name for name in body.nodes if name.startswith(scope)})
-
-
-def _shape_of(variable: Variable, whole: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(map(len, variable.part)) if variable.part else whole
 
 
 def _set_variable(
@@ -77,7 +72,7 @@ def _pack(flow: Flow, encoding: Int8, shape: tuple[int, ...]) -> None:
             _freeze_shape(use, shape)
         elif use.node.op in GATHERS:
             body, rows, scope = use.body, Ref(use.node.name), f"{use.node.name}/{_UNPACK}"
-            unpacked = unpack_rows(Nodes(body, scope, beside=rows), encoding, rows)
+            unpacked = encoding.unpack_ops(NodeBuilder(body, scope, beside=rows), rows)
             shapes = {k: v for k, v in use.node.attr.items() if k == "_output_shapes"}
             body.redirect(rows, body.add("Identity", scope, [unpacked], T=tf.float32, **shapes))
             set_shape(body, rows, tf.TensorShape(None).as_proto())

@@ -10,6 +10,7 @@ from export_pipeline.transforms.graph.flow import VARIABLES, Flows, Place
 from export_pipeline.transforms.graph.program import LOOPS, PLAIN_CALLS, Program, Reach
 from export_pipeline.transforms.savedmodel.endpoints import endpoints
 from export_pipeline.transforms.savedmodel.model import SavedModel
+from export_pipeline.transforms.traversal import reachable
 
 CLOCK = "Timestamp"
 
@@ -68,20 +69,18 @@ def _may_write(op: str) -> bool:
 
 
 def _needs_random(program: Program, flows: Flows, output: Place, random_state: bool) -> bool:
-    seen, pending = set(), [output]
-    while pending:
-        if (place := pending.pop()) in seen:
-            continue
-        seen.add(place)
+    def sources(place: Place) -> list[Place]:
         node = place.body.nodes.get(place.ref.node)
         if node is None or node.op in PLAIN_CALLS:
-            pending += flows.sources(place)
-            continue
-        is_state = node.op in VARIABLES or "HashTable" in node.op
-        functions = [function.name for function in program.functions_of(node)]
-        if is_random(node.op) or (random_state and is_state):
-            return True
-        if functions and draws_random(program, program.reach([], functions)):
-            return True
-        pending += [Place(place.body, ref) for ref in place.body.inputs(node)]
+            return flows.sources(place)
+        return [Place(place.body, ref) for ref in place.body.inputs(node)]
+
+    for body, ref in reachable([output], sources):
+        if (node := body.nodes.get(ref.node)) and node.op not in PLAIN_CALLS:
+            is_state = node.op in VARIABLES or "HashTable" in node.op
+            functions = [function.name for function in program.functions_of(node)]
+            if is_random(node.op) or (random_state and is_state):
+                return True
+            if functions and draws_random(program, program.reach([], functions)):
+                return True
     return False

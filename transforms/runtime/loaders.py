@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import os
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +11,8 @@ from typing import Any, Self
 import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2, meta_graph_pb2
 
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.compat import tf_private
+from export_pipeline.transforms.errors import ExportError, brief
 from export_pipeline.transforms.runtime import c_api
 from export_pipeline.transforms.savedmodel.endpoints import (
     SPARSE_PARTS,
@@ -21,8 +21,6 @@ from export_pipeline.transforms.savedmodel.endpoints import (
     as_array,
     endpoints,
 )
-
-_LONGEST_MESSAGE = 600
 
 
 class LoaderError(ExportError):
@@ -174,22 +172,13 @@ def dense_arrays(outputs: Mapping[str, Any]) -> Arrays:
     for name, value in outputs.items():
         if isinstance(value, tf.SparseTensor):
             flat |= {f"{name}_{part}": getattr(value, part) for part in SPARSE_PARTS}
-        elif isinstance(value, tf.__internal__.CompositeTensor):
+        elif isinstance(value, tf_private.CompositeTensor):
             parts = enumerate(tf.nest.flatten(value, expand_composites=True))
             flat |= {f"{name}_component_{n}": part for n, part in parts}
         elif value is not None and not isinstance(value, tf.Operation):
             flat[name] = value
     tensors = {name: tf.convert_to_tensor(value) for name, value in flat.items()}
     return {name: as_array(tensor.numpy(), tensor.dtype) for name, tensor in tensors.items()}
-
-
-def brief(error: BaseException) -> str:
-    """TensorFlow's complaint on one line, without its stack traces and node lists."""
-    text = str(error)
-    if "Detected at node" in text and "\n\n" in text:
-        text = text.rpartition("\n\n")[2]
-    text = re.sub(r"\[\[.*?\]\]+|\{\{.*?\}\}|\[Op:.*?\]|\d+ root error\(s\) found\.", " ", text)
-    return " ".join(text.split())[:_LONGEST_MESSAGE] or type(error).__name__
 
 
 def _signature(signatures: Mapping[str, Any], name: str) -> Any:

@@ -1,4 +1,4 @@
-"""One model under test, which answers every list of calls from the state that it was saved in."""
+"""Runs calls on one model. Each list of calls starts from the state that the model was saved in."""
 
 import collections
 import functools
@@ -13,7 +13,7 @@ from typing import Literal, Self
 import tensorflow as tf
 
 from export_pipeline.transforms.progress import Progress
-from export_pipeline.transforms.runtime import effects, views
+from export_pipeline.transforms.runtime import effects, patches
 from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.runtime.loaders import (
     CppModel,
@@ -48,7 +48,7 @@ class ModelRunner:
         self._role, self._config = role, None
         self._scratch = tempfile.TemporaryDirectory(prefix="gate-")
         self._folder = self.model.folder
-        self._is_random = views.fix_randomness(self.model)
+        self._is_random = patches.fix_randomness(self.model)
         self._loaded: LoadedModel | None = None
         self._loader: Loader = "cpp"
         self._load_errors: dict[Loader, LoaderError] = {}
@@ -59,7 +59,7 @@ class ModelRunner:
     def source(cls, folder: Path, signatures: Mapping[str, str] | None = None) -> Self:
         """A model to take the right answers from, helped to load wherever it was written."""
         self = cls(folder, "source", signatures)
-        self._adopt(views.make_loadable(self.model, self.signatures.values()))
+        self._use_patches(patches.make_loadable(self.model, self.signatures.values()))
         return self
 
     @classmethod
@@ -70,11 +70,11 @@ class ModelRunner:
         self = cls(folder, "result", None)
         self._config = session_config(soft_placement)
         own = os.path.join(self._scratch.name, "assets", "")  # noqa: PTH118
-        self._adopt(views.confine_files(self.model, [own, *readable]))
+        self._use_patches(patches.confine_files(self.model, [own, *readable]))
         return self
 
     @property
-    def is_view(self) -> bool:
+    def is_patched(self) -> bool:
         return self._folder != self.model.folder
 
     @functools.cached_property
@@ -181,10 +181,10 @@ class ModelRunner:
     def _has_loops(self) -> bool:
         return effects.has_loops(self.model)
 
-    def _adopt(self, edited: bool) -> None:
+    def _use_patches(self, edited: bool) -> None:
         if edited or self._is_random:
             self._folder = Path(self._scratch.name)
-            views.write_view(self.model, self._folder)
+            patches.write_patched(self.model, self._folder)
 
     def _weight_bytes(self) -> int:
         files = [self.model.file, *self.model.folder.glob("variables/*")]

@@ -9,10 +9,11 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
+from export_pipeline.transforms.errors import brief
 from export_pipeline.transforms.runtime import logs
 from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.runtime.effects import changes_state
-from export_pipeline.transforms.runtime.loaders import CppModel, LoaderError, brief
+from export_pipeline.transforms.runtime.loaders import CppModel, LoaderError
 from export_pipeline.transforms.savedmodel.endpoints import Arrays, endpoints
 from export_pipeline.transforms.savedmodel.model import SavedModel
 

@@ -14,12 +14,7 @@ from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.graph.flow import Flows
 from export_pipeline.transforms.savedmodel.model import SavedModel, signature_tensors
 from export_pipeline.transforms.savedmodel.objects import Objects
-from export_pipeline.transforms.savedmodel.state import (
-    StoredState,
-    Variable,
-    read_state,
-    restored_by,
-)
+from export_pipeline.transforms.savedmodel.state import Variable, read_state, restored_by
 
 
 @dataclass
@@ -49,14 +44,22 @@ class Draft:
         model.ensure_init_op()
         state = read_state(model)
         self.custom = state.custom
-        self.weights = self._list_weights(state)
+        self.weights = {
+            key: DraftWeight(checkpoint.tensors[key], variables, checkpoint.encodings.get(key))
+            for key, variables in sorted(state.variables.items())
+            if (checkpoint := model.checkpoint)
+        }
         self.objects = Objects(model) if model.is_tf2 else None
         if self.objects:
-            self.objects.forget_wideners()
+            self.objects.remove_decoders()
         self._interfaces = self._list_interfaces()
         self.prefix = self.top.add("Placeholder", "restore/prefix", dtype=tf.string)
         kept = model.serving_reach().top | self._detach_custom_restores() | {self.prefix.node}
         self.top.remove(self.top.nodes.keys() - kept)
+
+    @property
+    def custom_keys(self) -> set[str]:
+        return set().union(*self.custom.values())
 
     def chunks(self, key: str) -> Iterator[np.ndarray]:
         """A weight's values, a few megabytes at a time."""
@@ -98,14 +101,6 @@ class Draft:
         ]
         restore = self.top.add("RestoreV2", name, inputs, dtypes=list(reads.values()))
         return [Ref(restore.node, position) for position in range(len(reads))]
-
-    def _list_weights(self, state: StoredState) -> dict[str, DraftWeight]:
-        if not (checkpoint := self.model.checkpoint if state.variables else None):
-            return {}
-        return {
-            key: DraftWeight(checkpoint.tensors[key], variables, checkpoint.encodings.get(key))
-            for key, variables in sorted(state.variables.items())
-        }
 
     def _detach_custom_restores(self) -> set[str]:
         """Gives each custom restore `RestoreV2`s of its own. Returns all nodes that they need."""

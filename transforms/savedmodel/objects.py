@@ -8,9 +8,10 @@ from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject, SavedOb
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 from export_pipeline.transforms.savedmodel.model import SavedModel
+from export_pipeline.transforms.traversal import reachable
 
-WIDENER = "_export_pipeline_widen"
-"""Starts the name of each object that widens a weight for Python's loader."""
+DECODER = "_export_pipeline_widen"
+"""Starts the name of each object that decodes a narrow weight for Python's loader."""
 
 Stored: TypeAlias = TrackableObjectGraph.TrackableObject
 GENERIC = {"identifier": "_generic_user_object", "version": {"producer": 1, "min_consumer": 1}}
@@ -53,17 +54,17 @@ class Objects:
     def functions(self) -> set[str]:
         return {name for node in self.nodes for name in _functions(node)}
 
-    def forget_wideners(self) -> None:
+    def remove_decoders(self) -> None:
         """Hands each weight of an earlier port back to its variable."""
         for node in self.nodes:
-            for child in [c for c in node.children if c.local_name.startswith(WIDENER)]:
-                widener, record = self.nodes[child.node_id], self.stored.pop(child.node_id, None)
-                if record and WIDENER not in record.attributes[0].checkpoint_key:
-                    (functions,) = widener.saveable_objects.values()
+            for child in [c for c in node.children if c.local_name.startswith(DECODER)]:
+                decoder, record = self.nodes[child.node_id], self.stored.pop(child.node_id, None)
+                if record and DECODER not in record.attributes[0].checkpoint_key:
+                    (functions,) = decoder.saveable_objects.values()
                     (variable,) = self._bound(self.nodes[functions.restore_function])
                     self.stored[variable] = Stored(attributes=record.attributes[:1])
                     self.nodes[variable].ClearField("children")
-                widener.user_object.SetInParent()
+                decoder.user_object.SetInParent()
                 node.children.remove(child)
 
     def prune(self, keys: Collection[str], callable_too: Collection[str]) -> None:
@@ -71,12 +72,13 @@ class Objects:
 
         Other functions go, except those in `callable_too` that need nothing more.
         """
-        needed = self._closure(self._roots(keys))
+        needed = set(reachable(self._roots(keys), self._needs))
         # A path that leads through a table needs the table, and one through a list just the list.
         while tables := {i for i in self._owners(needed) - needed if not _is_plain(self.nodes[i])}:
-            needed = self._closure(needed | tables)
+            needed = set(reachable(needed | tables, self._needs))
         owners = self._owners(needed)
-        for node_id in sorted(needed & self.stored.keys() - self._descendants(0)):
+        attached = set(reachable([0], lambda node_id: _held_by(self.nodes[node_id])))
+        for node_id in sorted(needed & self.stored.keys() - attached):
             self.nodes[0].children.add(local_name=f"_state_{node_id}", node_id=node_id)
         extras = {
             child.node_id
@@ -104,15 +106,13 @@ class Objects:
 
     def _pair(self, checkpoint: TrackableObjectGraph) -> Iterator[tuple[int, Stored]]:
         """Walks both graphs together, as the loader does."""
-        pairs, pending = {0: 0}, collections.deque([0])
-        while pending:
-            node_id = pending.popleft()
-            ours, theirs = self.nodes[node_id], checkpoint.nodes[pairs[node_id]]
-            by_name = {child.local_name: child.node_id for child in theirs.children}
-            for child in ours.children:
-                if child.local_name in by_name and child.node_id not in pairs:
-                    pairs[child.node_id] = by_name[child.local_name]
-                    pending.append(child.node_id)
+
+        def children(pair: tuple[int, int]) -> list[tuple[int, int]]:
+            theirs = {c.local_name: c.node_id for c in checkpoint.nodes[pair[1]].children}
+            ours = self.nodes[pair[0]].children
+            return [(c.node_id, theirs[c.local_name]) for c in ours if c.local_name in theirs]
+
+        pairs = dict(reachable([(0, 0)], children, key=lambda pair: pair[0]))
         for node_id, other in list(pairs.items()):
             slots = {
                 (slot.original_variable_node_id, slot.slot_name): slot.slot_variable_node_id
@@ -146,19 +146,14 @@ class Objects:
             elif node.WhichOneof("kind") in ("resource", "asset"):
                 yield node_id  # the init op fills every table, and is fed every asset
 
-    def _closure(self, roots: Iterable[int]) -> set[int]:
-        needed, pending = set(), list(roots)
-        while pending:
-            if (node_id := pending.pop()) not in needed:
-                needed.add(node_id)
-                node = self.nodes[node_id]
-                pending += [*self._bound(node), *(d.node_id for d in node.dependencies)]
-                if not _is_plain(node):
-                    pending += [child.node_id for child in node.children]
-                if node_id in self.stored:
-                    for saveable in node.saveable_objects.values():
-                        pending += [saveable.save_function, saveable.restore_function]
-        return needed
+    def _needs(self, node_id: int) -> Iterator[int]:
+        node = self.nodes[node_id]
+        yield from self._bound(node)
+        yield from (dependency.node_id for dependency in node.dependencies)
+        if not _is_plain(node):
+            yield from (child.node_id for child in node.children)
+        for saveable in node.saveable_objects.values() if node_id in self.stored else ():
+            yield from (saveable.save_function, saveable.restore_function)
 
     def _owners(self, owned: Iterable[int]) -> set[int]:
         """The root, and each object from which a path leads to one of `owned`."""
@@ -166,20 +161,8 @@ class Objects:
         for node_id, node in enumerate(self.nodes):
             for child in _held_by(node):
                 parents[child].append(node_id)
-        owners, pending = {0}, list(owned)
-        while pending:
-            fresh = set(parents[pending.pop()]) - owners
-            owners |= fresh
-            pending += fresh
-        return owners
-
-    def _descendants(self, root: int) -> set[int]:
-        seen, pending = {root}, [root]
-        while pending:
-            fresh = _held_by(self.nodes[pending.pop()]) - seen
-            seen |= fresh
-            pending += fresh
-        return seen
+        holders = [parent for node_id in owned for parent in parents[node_id]]
+        return {0, *reachable(holders, lambda node_id: parents[node_id] if node_id else [])}
 
     def _bound(self, node: SavedObject) -> list[int]:
         return [i for f in _functions(node) for i in self.graph.concrete_functions[f].bound_inputs]

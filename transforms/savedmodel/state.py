@@ -14,7 +14,7 @@ from export_pipeline.transforms.graph.flow import VARIABLES
 from export_pipeline.transforms.graph.inline import inline
 from export_pipeline.transforms.graph.program import PLAIN_CALLS, Reach
 from export_pipeline.transforms.savedmodel.model import SavedModel
-from export_pipeline.transforms.savedmodel.objects import WIDENER, Objects
+from export_pipeline.transforms.savedmodel.objects import DECODER, Objects
 
 _ASSIGNS = ("AssignVariableOp", "Assign")
 
@@ -26,6 +26,9 @@ class Variable:
     node: str
     part: Box | None = None
     """What it holds of the tensor, if it is one partition among several."""
+
+    def shape_in(self, whole: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(map(len, self.part)) if self.part else whole
 
 
 @dataclass
@@ -116,7 +119,7 @@ def _fits(model: SavedModel, key: str, variables: list[Variable]) -> bool:
         return False
     for variable in variables:
         node = model.program.top.nodes[variable.node]
-        shape = tuple(map(len, variable.part)) if variable.part else entry.shape
+        shape = variable.shape_in(entry.shape)
         declared = tf.TensorShape(ops.attr(node, "shape").shape)
         # The first `Variable` op wrote an unknown shape as a scalar's.
         if ops.attr(node, "dtype").type != entry.dtype.as_datatype_enum or not (
@@ -176,7 +179,7 @@ def _targets(top: Body, node: NodeDef) -> list[str]:
 
 
 def _reads(model: SavedModel, node: NodeDef) -> list[tuple[str, str]]:
-    """The stored tensors that reach a node's inputs. A re-saved port's wideners read nothing."""
+    """The stored tensors that reach a node's inputs. A re-saved port's decoders read nothing."""
     top = model.program.top
     reads = {
         restored_by(top, ref)
@@ -184,7 +187,7 @@ def _reads(model: SavedModel, node: NodeDef) -> list[tuple[str, str]]:
         for ref in top.inputs(top.nodes[name])
         if top.nodes[ref.node].op == "RestoreV2"
     }
-    return sorted(read for read in reads if WIDENER not in read[0])
+    return sorted(read for read in reads if DECODER not in read[0])
 
 
 def _is_plain(model: SavedModel, node: NodeDef, reads: list[tuple[str, str]]) -> bool:

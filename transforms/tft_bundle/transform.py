@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from export_pipeline.transforms.compat.tf_private import call_flat
 from export_pipeline.transforms.errors import ExportError, brief
 from export_pipeline.transforms.savedmodel.model import SavedModel
-from export_pipeline.transforms.tracing.editable import call_flat
 from export_pipeline.transforms.traversal import reachable
 
 Features = Mapping[str, Any]

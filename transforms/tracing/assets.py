@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from export_pipeline.transforms.compat.owners import owner_of
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.graph.flow import Place
 from export_pipeline.transforms.passes.files import Literal, Role, literal_paths, path_attribute
 from export_pipeline.transforms.tracing.editable import Editable, Same, Supplier
-from export_pipeline.transforms.tracing.owners import owner_of
 
 
 class MissingFileError(ExportError):
@@ -45,7 +45,7 @@ class Assets:
                 tensor = tf.constant(literal.values, tf.string)
                 self._hoisted.add(id(tensor))
                 if not editable.hoist(place, tensor):
-                    raise _cannot_travel(
+                    raise _cannot_copy(
                         editable, literal, what, "lies in a function that takes no assets"
                     )
             self._paths[id(tensor)] = tensor
@@ -91,11 +91,11 @@ class Assets:
             capture.dtype == tf.resource or isinstance(capture, tf.Variable)
         ):
             if any(map(_is_file, texts)):
-                raise _cannot_travel(editable, literal, what, "is kept in a variable or a table")
+                raise _cannot_copy(editable, literal, what, "is kept in a variable or a table")
             return False
         if literal.role is Role.FRAGMENT:
             if literal.paths or any(text.strip("/.") and _exists(text) for text in texts):
-                raise _cannot_travel(editable, literal, what, "is only known while serving")
+                raise _cannot_copy(editable, literal, what, "is only known while serving")
             return False
         missing = [path for path in literal.paths if not _exists(path)]
         if missing and (literal.role is Role.PATH or not any(map(_is_file, texts))):
@@ -106,7 +106,7 @@ class Assets:
         return any(map(_exists, texts))
 
 
-def _cannot_travel(editable: Editable, literal: Literal, what: str, why: str) -> ExportError:
+def _cannot_copy(editable: Editable, literal: Literal, what: str, why: str) -> ExportError:
     example = (literal.paths or [os.fsdecode(literal.values.flat[0])])[0]
     return ExportError(
         f"{what} reads a file{_at(editable, literal)} whose path ({example}) {why}, so the file "

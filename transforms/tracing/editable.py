@@ -12,22 +12,20 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObjectGraph
 
 from export_pipeline.transforms.compat import tf_private
+from export_pipeline.transforms.compat.tf_private import call_flat
 from export_pipeline.transforms.graph import ops
-from export_pipeline.transforms.graph.body import Body, Ref
+from export_pipeline.transforms.graph.body import Body
 from export_pipeline.transforms.graph.flow import Flows, Place
-from export_pipeline.transforms.graph.origins import origins, runners
-from export_pipeline.transforms.graph.program import LOOPS, Program, Reach
+from export_pipeline.transforms.graph.hoist import Hoister
+from export_pipeline.transforms.graph.origins import origins
+from export_pipeline.transforms.graph.program import Program, Reach
 from export_pipeline.transforms.passes.servable import users_line
+from export_pipeline.transforms.traversal import reachable
 
 Supplier = Callable[[], tf.Tensor]
 """Gives what a function gets in the place of one of its captures."""
 FlatFunction = Callable[[Sequence[Any], Sequence[Any]], list[tf.Tensor]]
 """Takes the inputs and the captures, as flat lists, and gives the outputs as one."""
-
-# The type lists of the inputs that ops pass on as their functions' last arguments.
-_PASSED_ON = ("Tin", "Targuments", "T")
-# These tie a function to twins with the same arguments.
-_TWIN_ATTRS = ("api_implements", "forward_function_name", "backward_function_name")
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,12 +53,12 @@ class Editable:
     @classmethod
     def of(cls, concrete: Any) -> Self:
         context = tf_private.context.context()
-        functions, pending = {}, [concrete.function_def.signature.name]
-        while pending:
-            if (name := pending.pop()) not in functions:
-                functions[name] = context.get_function_def(name)
-                pending += [n for n in _named_by(functions[name]) if context.has_function(n)]
-        editable = cls(list(functions.values()), [*map(_as_tensor, concrete.captured_inputs)])
+        definition = functools.cache(context.get_function_def)
+        names = reachable(
+            [concrete.function_def.signature.name],
+            lambda name: filter(context.has_function, _named_by(definition(name))),
+        )
+        editable = cls([*map(definition, names)], [*map(_as_tensor, concrete.captured_inputs)])
         editable.concrete, editable.edited = concrete, False
         return editable
 
@@ -91,25 +89,11 @@ class Editable:
 
         Returns False, and changes nothing, if some op on the way cannot pass anything down.
         """
-        running = runners(self.program, self.reach)
-        affected, nodes, pending = [], {}, [place.body]
-        while pending:
-            if (body := pending.pop()) not in affected:
-                affected.append(body)
-                for caller, node in running[body.name]:
-                    nodes[caller, node.name] = node
-                    pending += [caller, *self.program.functions_of(node)]
-        if not all(self._can_pass_down(node) for node in nodes.values()):
+        hoister = Hoister(self.program, self.reach)
+        if (affected := hoister.affected(place.body)) is None:
             return False
-        # Inputs are spelt by their ops' definitions, so they are read before those change.
-        calls = [
-            (caller, node, self._end_of_list(caller, node)) for (caller, _), node in nodes.items()
-        ]
-        bodies = {body: _add_argument(body, capture) for body in affected}
-        for caller, node, position in calls:
-            node.input.insert(position, bodies[caller].node)
-            self._extend_types(node, capture, bodies)
-        place.body.redirect(place.ref, bodies[place.body])
+        arguments = hoister.hand_down(affected, tf.TensorSpec(capture.shape, capture.dtype))
+        place.body.redirect(place.ref, arguments[place.body])
         remove_unused(place.body, place.ref.node)
         self.captures.append(capture)
         self.edited = True
@@ -142,7 +126,7 @@ class Editable:
         assert self.root.function
         signature = self.root.function.signature
         described = SavedObjectGraph()
-        encode = tf.__internal__.saved_model.encode_structure
+        encode = tf_private.encode_structure
         inputs, outputs = (
             [tf.TensorSpec(None, argument.type) for argument in arguments]
             for arguments in (signature.input_arg, signature.output_arg)
@@ -154,62 +138,12 @@ class Editable:
         load = tf_private.function_deserialization.load_function_def_library
         return load(FunctionDefLibrary(function=functions), described)[self.root.name]
 
-    def _passed_on(self, node: NodeDef) -> str | None:
-        definition = self.program.op_def(node.op)
-        lists = [argument.type_list_attr for argument in definition.input_arg] if definition else []
-        return next((name for name in _PASSED_ON if name in lists), None)
-
-    def _can_pass_down(self, node: NodeDef) -> bool:
-        is_call = node.op in self.program.functions
-        return is_call or (node.op != "BatchFunction" and self._passed_on(node) is not None)
-
-    def _end_of_list(self, caller: Body, node: NodeDef) -> int:
-        definition, name = self.program.op_def(node.op), self._passed_on(node)
-        if not definition or not name:
-            return len(caller.inputs(node))
-        last = [argument.type_list_attr for argument in definition.input_arg].index(name)
-        return len(ops.Slots(node, definition.input_arg[: last + 1]))
-
-    def _extend_types(self, node: NodeDef, capture: Any, arguments: dict[Body, Ref]) -> None:
-        if name := self._passed_on(node):
-            node.attr[name].list.type.append(capture.dtype.as_datatype_enum)
-        if node.op in LOOPS:  # A loop hands every argument on to its next round.
-            for key in ("output_shapes", "_output_shapes"):
-                if key in node.attr and node.attr[key].list.shape:
-                    node.attr[key].list.shape.append(capture.shape.as_proto())
-            step = self.program.functions[node.attr["body"].func.name]
-            assert step.function
-            results = step.function.signature.output_arg
-            if len(results) < len(step.arguments):
-                name = f"{arguments[step].node}_passed_on"
-                results.add(name=name, type=capture.dtype.as_datatype_enum)
-                step.function.ret[name] = arguments[step].node
-
-
-def call_flat(concrete: Any, inputs: Sequence[Any], captures: Sequence[Any]) -> list[tf.Tensor]:
-    """Calls a concrete function with other captures than its own."""
-    outputs = concrete._call_flat(list(inputs), list(captures))
-    flat = tf.nest.flatten(outputs, expand_composites=True)
-    return [output for output in flat if isinstance(output, tf.Tensor)]
-
 
 def remove_unused(body: Body, name: str) -> None:
     """Removes a node whose readers are gone, and whatever only it needed."""
     candidates = body.ancestors([name], controls=False) & body.nodes.keys()
     others = (body.nodes.keys() - candidates) | {ref.node for ref in body.returns}
     body.remove(candidates - body.ancestors(others, controls=False))
-
-
-def _add_argument(body: Body, capture: Any) -> Ref:
-    assert body.function
-    function, shape = body.function, capture.shape.as_proto()
-    function.arg_attr[len(body.arguments)].attr["_output_shapes"].list.shape.append(shape)
-    argument = body.add_argument("hoisted", capture.dtype)
-    if "_input_shapes" in function.attr:
-        function.attr["_input_shapes"].list.shape[-1].CopyFrom(shape)
-    for key in _TWIN_ATTRS:
-        function.attr.pop(key, None)
-    return argument
 
 
 def _named_by(function: FunctionDef) -> Iterator[str]:

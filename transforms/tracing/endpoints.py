@@ -9,10 +9,10 @@ from typing import Any
 import tensorflow as tf
 
 from export_pipeline.transforms.compat.keras_types import is_keras
+from export_pipeline.transforms.compat.tf_private import argument_keywords, call_flat
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.text import suggestion
 from export_pipeline.transforms.tracing import keras_models, naming
-from export_pipeline.transforms.tracing.editable import call_flat
 from export_pipeline.transforms.user_code.functions import users_code
 
 DEFAULT = "serving_default"
@@ -163,7 +163,7 @@ def _arguments(function: Any, concrete: Any) -> dict[str, Any]:
     declared = getattr(function, "input_signature", None) or ()
     names = [*concrete.function_type.parameters][: len(positional)]
     arguments = dict(zip(names, [*declared, *positional[len(declared) :]], strict=False))
-    keywords = concrete._arg_keywords or []
+    keywords = argument_keywords(concrete)
     order = keywords if set(keywords) == set(by_keyword) else sorted(by_keyword)
     if not positional and order is keywords:  # A loaded signature: its keys are its names.
         return {key: _renamed(by_keyword[key], key) for key in order}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from export_pipeline.transforms.compat import keras_types, tf_private
 from export_pipeline.transforms.compat.keras_types import is_keras
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.tracing import naming
@@ -62,7 +63,7 @@ def _candidates(model: Any, what: str) -> Iterator[_Inputs]:
     elif saved := getattr(model, "save_spec", lambda: None)():  # Keras 2 notes its first call.
         arguments = dict(zip(parameters, saved[0], strict=False)) | saved[1]
         yield _Inputs(tf.nest.map_structure(_unnamed, arguments), {})
-    elif shapes := getattr(model, "_build_shapes_dict", None):  # Keras 3 notes only the shapes.
+    elif shapes := keras_types.build_shapes(model):  # Keras 3 notes only the shapes.
         for dtype in dict.fromkeys([tf.float32, tf.int64, tf.string]):
             yield _guessed_inputs(model, shapes, dtype)
     else:
@@ -73,17 +74,15 @@ def _candidates(model: Any, what: str) -> Iterator[_Inputs]:
 
 
 def _declared_inputs(model: Any) -> _Inputs:
-    graph = getattr(model, "_functional", None) or model
-    nest = getattr(graph, "_inputs_struct", None)
-    nest = getattr(graph, "_nested_inputs", model.inputs) if nest is None else nest
-    paths, leaves = tf.__internal__.nest.yield_flat_paths(nest), tf.nest.flatten(nest)
+    nest = keras_types.input_structure(model)
+    leaves = tf_private.leaves_with_paths(nest)
     # A Sequential model takes the size of its first batch for part of its shape.
     is_sequential = is_keras(model, "Sequential")
-    is_stateful = any(getattr(layer, "stateful", False) for layer in model._flatten_layers())
-    specs = [_spec(leaf, free_batch=is_sequential and not is_stateful) for leaf in leaves]
+    is_stateful = any(getattr(layer, "stateful", False) for layer in keras_types.all_layers(model))
+    specs = [_spec(leaf, free_batch=is_sequential and not is_stateful) for _, leaf in leaves]
     names = {}
-    for path, leaf in zip(paths, leaves, strict=True):
-        name = leaf._keras_history[0].name
+    for path, leaf in leaves:
+        name = keras_types.layer_of(leaf).name
         has_key = bool(path) and isinstance(path[-1], str)
         if not (has_key and _GENERATED_NAME.fullmatch(name)):
             names["inputs", *path] = name

@@ -8,12 +8,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from export_pipeline.transforms.compat.owners import held_tensor
+from export_pipeline.transforms.compat.resources import initializer_of
+from export_pipeline.transforms.compat.tf_private import created_variables
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.graph.flow import Place
 from export_pipeline.transforms.passes.strip import strip
 from export_pipeline.transforms.tracing.editable import Editable
 from export_pipeline.transforms.tracing.endpoints import concrete_of
-from export_pipeline.transforms.tracing.owners import held_tensor
 from export_pipeline.transforms.tracing.state import Bound, CapturedState
 from export_pipeline.transforms.user_code.recording import Recording, recording
 
@@ -94,16 +96,13 @@ def _with_signature_of(original: Any, bound: Bound) -> Any:
 
 
 def _update_lists(module: tf.Module, state: CapturedState, made: Recording, function: Any) -> None:
-    # A function that was traced before remembers the variables that it made then.
-    earlier = [reference() for reference in getattr(function, "_created_variables", None) or ()]
     resources = state.resources.values()
-    initializers = [getattr(resource, "_initializer", None) for resource in resources]
     named = {id(value) for value in vars(module).values()}
     annotated = [value for value in made.annotated if id(value) not in named]
-    _extend(module, "created_variables", [*made.variables, *earlier])
+    _extend(module, "created_variables", [*made.variables, *created_variables(function)])
     _extend(module, "pruned_variables", [*state.variables.values(), *state.constants])
     _extend(module, "resources", resources)
-    _extend(module, "initializers", initializers)
+    _extend(module, "initializers", map(initializer_of, resources))
     _extend(module, "assets", state.assets.all)
     _extend(module, "trackable_objects", [*annotated, *_own_datasets(module)])
 

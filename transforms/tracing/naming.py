@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from export_pipeline.transforms.compat.tf_private import leaves_with_paths
 from export_pipeline.transforms.errors import ExportError
 
 
@@ -19,7 +20,7 @@ def input_specs(
     leaves = [
         ((argument, *path), spec)
         for argument, nest in arguments.items()
-        for path, spec in _leaves(nest)
+        for path, spec in leaves_with_paths(nest)
         if isinstance(spec, tf.TypeSpec)
     ]
     own = [(given or {}).get(path) or getattr(spec, "name", None) for path, spec in leaves]
@@ -41,18 +42,13 @@ def output_names(outputs: Any, what: str) -> list[str]:
     prefix = "" if isinstance(outputs, Mapping) or hasattr(outputs, "_fields") else "output_"
     named = [
         (prefix + ".".join(map(str, path or [0])), value)
-        for path, value in _leaves(outputs)
+        for path, value in leaves_with_paths(outputs)
         if value is not None and not isinstance(value, tf.Operation)
     ]
     if not named:
         raise ExportError(f"{what} returns no tensor. Return a tensor, or a dict of them.")
     specs = [(n, v if isinstance(v, tf.TypeSpec) else tf.type_spec_from_value(v)) for n, v in named]
     return list(_dense_parts(specs, what, "output"))
-
-
-def _leaves(nest: Any) -> list[tuple[tuple[Any, ...], Any]]:
-    paths = tf.__internal__.nest.yield_flat_paths(nest)
-    return list(zip(paths, tf.nest.flatten(nest), strict=True))
 
 
 def _joined(path: Sequence[Any]) -> str:

@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from export_pipeline.transforms.compat import tf_private
-from export_pipeline.transforms.tracing.owners import held_tensor
+from export_pipeline.transforms.compat.keras_types import backend_variable
+from export_pipeline.transforms.compat.owners import held_tensor
 from export_pipeline.transforms.user_code.functions import is_users
 
 _Path = tuple[str, ...]
 _Children = Iterator[tuple[str | None, Any]]
 """A child without a name shares its parent's path."""
 
-_Trackable = tf.__internal__.tracking.Trackable
 _OPTIMIZERS = {"BaseOptimizer", "_BaseOptimizer", "OptimizerV2", "Optimizer"}
 _PLAIN = (str, bytes, int, float, type(None), tf.Tensor, tf.Graph)
 _MAX_OBJECTS = 500_000
@@ -71,13 +71,13 @@ def _state_in(value: Any, path: _Path) -> Iterator[tuple[Any, ObjectLocation]]:
     elif isinstance(value, tf.Variable):
         yield getattr(value, "handle", None), ObjectLocation(path)
     elif _is_variable(value):
-        yield getattr(value._value, "handle", None), ObjectLocation(path, value.path)
+        yield getattr(backend_variable(value), "handle", None), ObjectLocation(path, value.path)
     elif isinstance(value, tf_private.resource.CapturableResource):
         yield held_tensor(value), ObjectLocation(path)
 
 
 def _tracked_children(value: Any) -> _Children:
-    if isinstance(value, _Trackable) and not _is_function(value):
+    if isinstance(value, tf_private.Trackable) and not _is_function(value):
         with contextlib.suppress(ValueError):  # Such as a dict with keys that are not text.
             yield from tf.train.TrackableView.children(value).items()
 
@@ -88,9 +88,10 @@ def _loose_children(value: Any) -> _Children:
     elif isinstance(value, functools.partial):
         yield from [(None, value.func), *_numbered(value.args), *value.keywords.items()]
     elif isinstance(value, Mapping):
-        for key, item in value.items():
-            is_step = isinstance(key, str | int) and not _is_function(item)
-            yield str(key) if is_step else None, item
+        with contextlib.suppress(NotImplementedError):  # urllib3's pools refuse to be listed.
+            for key, item in value.items():
+                is_step = isinstance(key, str | int) and not _is_function(item)
+                yield str(key) if is_step else None, item
     elif isinstance(value, list | tuple | collections.deque):
         yield from _numbered(value)
     elif is_sharded(value):

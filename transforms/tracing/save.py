@@ -71,7 +71,7 @@ def save_traced(
     finishing.name_inputs(model, {name: endpoint.inputs for name, endpoint in endpoints.items()})
     finishing.name_anonymous_tables(model)
     finishing.forget_paths(model, state.assets.by_path)
-    place(model.program, device)
+    place(model, device)
     model.file.write_bytes(model.proto.SerializeToString(deterministic=True))
     (folder / "fingerprint.pb").unlink(missing_ok=True)
 

@@ -74,7 +74,7 @@ class Skeleton:
         return "/".join(steps)
 
 
-class _Node(tf.__internal__.tracking.Trackable):
+class _Node(tf_private.Trackable):
     def __init__(self) -> None:
         self.children: dict[str, Any] = {}
 

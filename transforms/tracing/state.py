@@ -8,6 +8,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
+from export_pipeline.transforms.compat import resources, tf_private
+from export_pipeline.transforms.compat.owners import owner_of
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Body, Ref
@@ -23,7 +25,6 @@ from export_pipeline.transforms.tracing.editable import (
     Supplier,
     remove_unused,
 )
-from export_pipeline.transforms.tracing.owners import owner_of
 
 LARGE_CAPTURE_BYTES = 64 * 2**10
 """From this size on, a captured tensor of numbers becomes a variable."""
@@ -112,7 +113,7 @@ class CapturedState:
             self.constants.append(tf.Variable(capture, trainable=False, name=name))
             return self.constants[-1].read_value
         if isinstance(owner := owner_of(capture), tf.data.Dataset):
-            make = self._bind(Editable.of(owner._trace_variant_creation()), what)
+            make = self._bind(Editable.of(tf_private.dataset_function(owner)), what)
             return lambda: make()[0]
         return Same(self._track(capture, owner, what))
 
@@ -135,10 +136,10 @@ class CapturedState:
 
     def _saveable(self, resource: Any, what: str) -> Any:
         """The resource with its initialiser's state tracked; None if only its contents can go."""
-        if _was_filled_while_tracing(resource):
+        if resources.was_filled_while_tracing(resource):
             return None
         is_table = self._types_of(resource.resource_handle) is not None
-        run = tf.function(lambda: (resource._initialize(), None)[1], autograph=False)
+        run = tf.function(lambda: resources.initialize(resource), autograph=False)
         editable = Editable.of(run.get_concrete_function())
         if is_table and (
             any(capture.dtype == tf.variant for capture in editable.captures)
@@ -151,16 +152,14 @@ class CapturedState:
             if not is_table:
                 raise
             return None
-        return resource if fill.is_original else tables.Refilled(resource, fill)
+        return resource if fill.is_original else resources.Refilled(resource, fill)
 
     def _adopt(self, original: tf.Tensor, table: Any, what: str) -> tf.Tensor:
         """Has a table that we made stand for the one behind `original`."""
         handle = table.resource_handle
         self._resolved[id(original)] = original, Same(handle)
         self._resolved[id(handle)] = handle, Same(handle)
-        is_plain = isinstance(
-            getattr(table, "_initializer", None), tf.lookup.KeyValueTensorInitializer
-        )
+        is_plain = isinstance(resources.initializer_of(table), tf.lookup.KeyValueTensorInitializer)
         self.resources[id(original)] = self._saveable(table, what) if is_plain else table
         return handle
 
@@ -170,15 +169,15 @@ class CapturedState:
             if node.op not in TABLE_FILLS:
                 continue
             owner, types = owner_of(handle), self._types_of(handle)
-            is_static = owner is None or _was_filled_while_tracing(owner)
-            captures = tables.fixed_ingredients(editable, body, node)
+            is_static = owner is None or resources.was_filled_while_tracing(owner)
+            captures = tables.fixed_captures(editable, body, node)
             if not is_static or not types or captures is None:
                 continue
             if id(handle) not in self._resolved:
                 table = tables.empty_table(types)
                 captures[body.inputs(node)[0].node] = self._adopt(handle, table, what)
                 fill = self._bind(editable.excerpt(body, node, captures), what, fills=True)
-                table._initializer.fill = fill
+                resources.initializer_of(table).fill = fill
                 fill()
                 self._filled_at_load.add(id(handle))
             if id(handle) in self._filled_at_load:
@@ -238,10 +237,6 @@ def refuse_unservable(functions: Mapping[str, Editable]) -> None:
     ]
     if found:
         raise ExportError("\n".join(found))
-
-
-def _was_filled_while_tracing(table: Any) -> bool:
-    return isinstance(getattr(table, "_init_op", None), tf.Operation)
 
 
 def _is_large(tensor: tf.Tensor, fills: bool) -> bool:

@@ -1,12 +1,13 @@
 """Stand-ins for the tables that TensorFlow could not save, or would fill on every request."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
+from export_pipeline.transforms.compat.resources import FunctionInitializer
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.graph.flow import Flows, Place
@@ -23,34 +24,6 @@ _TYPE_ATTRS = (
     ("Tkey", "Tval"),
     ("key_dtype", "value_dtype"),
 )
-
-
-class FunctionInitializer(tf.__internal__.tracking.Trackable):
-    """Fills a table by calling `fill`, once that is set."""
-
-    _shared_name = ""
-
-    def __init__(self, types: Types) -> None:
-        self.key_dtype, self.value_dtype = types
-        self.fill: Callable[[], Any] = lambda: None
-
-    def initialize(self, table: Any) -> None:
-        self.fill()
-
-
-class Refilled(tf.saved_model.experimental.TrackableResource):
-    """The same resource as `original`, with another initialiser."""
-
-    def __init__(self, original: Any, fill: Callable[[], Any]) -> None:
-        super().__init__(original._resource_device)
-        self._original, self._fill = original, fill
-        self._resource_handle_value = original.resource_handle
-
-    def _create_resource(self) -> tf.Tensor:
-        return self._original._create_resource()
-
-    def _initialize(self) -> None:
-        self._fill()
 
 
 def empty_table(types: Types) -> tf.lookup.StaticHashTable:
@@ -113,7 +86,7 @@ def types_of(node: NodeDef) -> Any:
     return None
 
 
-def fixed_ingredients(editable: Editable, body: Body, fill: NodeDef) -> dict[str, Any] | None:
+def fixed_captures(editable: Editable, body: Body, fill: NodeDef) -> dict[str, Any] | None:
     """The captures behind the arguments that a fill needs; None if a request can change it."""
     flows, captures = Flows(editable.program, editable.reach), {}
     handle, *contents = (ref.node for ref in body.inputs(fill))

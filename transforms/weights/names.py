@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import natsort
 
 from export_pipeline.transforms.checkpoint.names import object_path
-from export_pipeline.transforms.savedmodel.objects import WIDENER
+from export_pipeline.transforms.savedmodel.objects import DECODER
 from export_pipeline.transforms.weights.inventory import Weight
 
 in_natural_order = natsort.natsort_keygen(lambda name: name.split("/"))
@@ -28,7 +28,7 @@ def readable_names(weights: Mapping[str, Weight]) -> dict[str, str]:
 
 def own_path(weight: Weight) -> str:
     """Its best object path, never that of the helper which widens it in a port of ours."""
-    return next((path for path in weight.paths if WIDENER not in path), object_path(weight.key))
+    return next((path for path in weight.paths if DECODER not in path), object_path(weight.key))
 
 
 def _says_more(name: str, path: str) -> bool:

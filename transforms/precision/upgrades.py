@@ -19,7 +19,7 @@ class Upgrade(NamedTuple):
     option: Option
 
 
-Passes = Callable[[Sequence[Upgrade]], bool]
+Trial = Callable[[Sequence[Upgrade]], bool]
 
 
 def rank_upgrades(options: Mapping[str, Sequence[Option]]) -> list[Upgrade]:
@@ -29,8 +29,8 @@ def rank_upgrades(options: Mapping[str, Sequence[Option]]) -> list[Upgrade]:
     from float16 come last, so that where plain float16 passes, the result is no larger.
     """
     ranked = []
-    for key, rungs in options.items():
-        for old, new in itertools.pairwise(rungs):
+    for key, choices in options.items():
+        for old, new in itertools.pairwise(choices):
             worth = (old.error**2 - new.error**2) / (new.bytes - old.bytes)
             ranked.append(((old.storage == "float16", -worth), Upgrade(key, new)))
     return [upgrade for _, upgrade in sorted(ranked, key=lambda pair: pair[0])]
@@ -40,14 +40,14 @@ def best_of(upgrades: Iterable[Upgrade]) -> dict[str, Option]:
     return dict(sorted(upgrades, key=lambda upgrade: upgrade.option.bytes))
 
 
-def fewest_upgrades(ladder: Sequence[Upgrade], passes: Passes) -> list[Upgrade]:
-    """Bisects for the shortest run of the ladder that passes; the whole is taken to pass.
+def fewest_upgrades(ranked: Sequence[Upgrade], passes: Trial) -> list[Upgrade]:
+    """Bisects for the shortest run of `ranked` that passes; the whole is taken to pass.
 
     The ranking is only a guess, so the run is trimmed from its end and then from its start. Each
     trim stops at an upgrade that matters, and those two may turn out to be enough.
     """
     needed: list[Upgrade] = []
-    rest = list(ladder)
+    rest = list(ranked)
 
     def enough(count: int) -> bool:
         return passes([*rest[:count], *needed])
@@ -61,9 +61,11 @@ def fewest_upgrades(ladder: Sequence[Upgrade], passes: Passes) -> list[Upgrade]:
     return needed if not rest or enough(0) else [*rest, *needed]
 
 
-def climb(ladder: Sequence[Upgrade], taken: Sequence[Upgrade], passes: Passes) -> list[Upgrade]:
+def add_upgrades(
+    ranked: Sequence[Upgrade], taken: Sequence[Upgrade], passes: Trial
+) -> list[Upgrade]:
     """Adds to `taken` the fewest further upgrades that pass: usually few, at worst all."""
-    rest = [upgrade for upgrade in ladder if upgrade not in taken]
+    rest = [upgrade for upgrade in ranked if upgrade not in taken]
 
     def enough(count: int) -> bool:
         return passes([*taken, *rest[:count]])

@@ -1,7 +1,7 @@
-"""Widening at load, for Python's TF2 loader, which never runs the restore op.
+"""Decoding narrow weights at load, for Python's TF2 loader, which never runs the restore op.
 
 That loader restores object by object and never casts. So each narrow weight belongs, in the
-checkpoint, to a helper object whose restore function widens it and assigns it to the variable.
+checkpoint, to a helper object whose restore function decodes it and assigns it to the variable.
 The helper's save function gives empty tensors, which its restore function ignores: a model that
 is loaded and saved again stores its variables as ordinary float32.
 
@@ -12,7 +12,7 @@ Loaded in graph mode, the helpers run with `tables_initializer()`. TF1's initial
 variable or a resource that has none of its own, so each gets one that does nothing.
 """
 
-import collections
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,18 +23,15 @@ from export_pipeline.transforms.checkpoint.names import ATTRIBUTES
 from export_pipeline.transforms.compat import tf_private
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Body, Ref
-from export_pipeline.transforms.precision.decoding import Nodes, decode
+from export_pipeline.transforms.graph.builder import NodeBuilder
 from export_pipeline.transforms.precision.plan import Plan, TensorPlan
 from export_pipeline.transforms.savedmodel.draft import Draft
-from export_pipeline.transforms.savedmodel.objects import GENERIC, WIDENER, Objects, Stored
+from export_pipeline.transforms.savedmodel.objects import DECODER, GENERIC, Objects, Stored
 
 _RESOURCE_METHODS = ("_create_resource", "_initialize")
-FullArgSpec = collections.namedtuple(
-    "FullArgSpec", "args varargs varkw defaults kwonlyargs kwonlydefaults annotations"
-)
 
 
-def add_wideners(draft: Draft, objects: Objects, plan: Plan) -> None:
+def add_decoders(draft: Draft, objects: Objects, plan: Plan) -> None:
     variables = objects.variables()
     tensors = [tensor for tensor in plan.tensors if tensor.widened and tensor.key in variables]
     if not tensors:
@@ -53,9 +50,9 @@ def add_wideners(draft: Draft, objects: Objects, plan: Plan) -> None:
             "save_function": _save_function(draft, objects, specs),
             "restore_function": _restore_function(draft, objects, tensor, specs, variable, skip),
         }
-        widener = objects.add(
+        decoder = objects.add(
             0,
-            f"{WIDENER}_{number}",
+            f"{DECODER}_{number}",
             resource={},
             children=[{"local_name": name, "node_id": create} for name in _RESOURCE_METHODS],
             saveable_objects={".TENSORS": functions},
@@ -65,7 +62,7 @@ def add_wideners(draft: Draft, objects: Objects, plan: Plan) -> None:
         objects.stored[variable] = Stored()
         objects.nodes[variable].ClearField("saveable_objects")
         objects.nodes[variable].children.add(local_name="_initializer_op", node_id=no_ops)
-        objects.stored[widener] = Stored(
+        objects.stored[decoder] = Stored(
             attributes=[
                 {"name": name, "checkpoint_key": key, "full_name": full_name}
                 for name, key in keys.items()
@@ -97,7 +94,7 @@ def _restore_function(
     assert tensor.encoding
     types = _types(specs)
     widen, (*stored, handle) = _function(draft, "__inference_widen", specs)
-    value = decode(Nodes(widen, "widen"), tensor.encoding, stored)
+    value = tensor.encoding.decode_ops(NodeBuilder(widen, "widen"), stored)
     assign = widen.add("AssignVariableOp", "assign", [handle, value], dtype=tf.float32)
     _returns(widen, [widen.add_constant("done", np.array(True))], assign)
 
@@ -142,22 +139,21 @@ def _returns(body: Body, results: Sequence[Ref], effect: Ref | None = None) -> N
         body.add_return(result)
     if effect:
         body.function.signature.is_stateful = True
-        body.function.signature.control_output.append(effect.node)
-        body.function.control_ret[effect.node] = effect.node
+        body.add_control_return(effect.node)
 
 
 def _expose(
     objects: Objects, body: Body, argument: Any, result: Any, captures: Sequence[int] = ()
 ) -> int:
     """Makes a function of one structured argument, or none, an object that Python can call."""
-    encode = tf_private.nested_structure_coder.encode_structure
+    encode = tf_private.encode_structure
     arguments = () if argument is None else (argument,)
     saved = objects.graph.concrete_functions[body.name]
     saved.bound_inputs[:] = captures
     saved.canonicalized_input_signature.CopyFrom(encode((arguments, {})))
     saved.output_signature.CopyFrom(encode(result))
     flat = body.arguments[: len(body.arguments) - len(captures)]
-    spec = FullArgSpec(["tensors"] * len(arguments), None, None, None, [], None, {})
+    spec = inspect.FullArgSpec(["tensors"] * len(arguments), None, None, None, [], None, {})
     function = {
         "concrete_function_name": body.name,
         "argument_keywords": flat,

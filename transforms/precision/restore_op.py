@@ -1,10 +1,10 @@
-"""The restore op that the C++ and TF1 loaders run: read each weight, widen it, assign it."""
+"""The restore op that the C++ and TF1 loaders run: read each weight, decode it, assign it."""
 
 import tensorflow as tf
 
 from export_pipeline.transforms.checkpoint.index import Box
 from export_pipeline.transforms.graph.body import Ref
-from export_pipeline.transforms.precision.decoding import Nodes, decode
+from export_pipeline.transforms.graph.builder import NodeBuilder
 from export_pipeline.transforms.precision.plan import Plan, TensorPlan
 from export_pipeline.transforms.savedmodel.draft import Draft
 
@@ -17,24 +17,22 @@ def add_restores(draft: Draft, plan: Plan) -> dict[str, str]:
     outputs = dict(zip(reads, draft.restore_tensors("restore/read", reads), strict=True))
     restores = {}
     for number, tensor in enumerate(plan.tensors):
-        nodes = Nodes(draft.top, f"restore/{number}")
+        nodes = NodeBuilder(draft.top, f"restore/{number}")
         stored = [outputs[name] for name in tensor.stored()]
         encoding = tensor.encoding if tensor.widened else None
-        whole = decode(nodes, encoding, stored) if encoding else stored[0]
+        whole = encoding.decode_ops(nodes, stored) if encoding else stored[0]
         for variable in draft.weights[tensor.key].variables:
             value = _part(nodes, tensor, whole, variable.part) if variable.part else whole
             target, dtype = Ref(variable.node), tf.as_dtype(tensor.memory)
             if draft.top.nodes[variable.node].op == "VarHandleOp":
-                restores[variable.node] = nodes.op(
-                    "AssignVariableOp", target, value, dtype=dtype
-                ).node
+                assign = nodes.op("AssignVariableOp", target, value, dtype=dtype)
             else:
                 assign = nodes.op("Assign", target, value, T=dtype, validate_shape=False)
-                restores[variable.node] = assign.node
+            restores[variable.node] = assign.node
     return restores
 
 
-def _part(nodes: Nodes, tensor: TensorPlan, whole: Ref, box: Box) -> Ref:
+def _part(nodes: NodeBuilder, tensor: TensorPlan, whole: Ref, box: Box) -> Ref:
     if tensor.packed:
         begin, size = [box[0].start, 0], [len(box[0]), -1]
     else:

@@ -1,4 +1,4 @@
-"""Temporary variants of a model that make it testable: a new graph, beside links to its files.
+"""Edits that make a model testable. They go into a temporary graph, beside links to its files.
 
 Each edit changes the model in memory and returns whether it had anything to do. A model that needs
 no edit is run from its own folder.
@@ -24,13 +24,13 @@ from export_pipeline.transforms.savedmodel.model import SERVE, SavedModel
 OUT_OF_REACH = "/outside-the-export/"
 
 
-def write_view(model: SavedModel, view: Path) -> None:
-    """Writes the edited graph into the empty folder `view`."""
+def write_patched(model: SavedModel, folder: Path) -> None:
+    """Writes the edited graph into an empty folder."""
     proto = saved_model_pb2.SavedModel(saved_model_schema_version=1, meta_graphs=[model.meta_graph])
-    (view / "saved_model.pb").write_bytes(proto.SerializeToString())
+    (folder / "saved_model.pb").write_bytes(proto.SerializeToString())
     for name in ("variables", "assets"):
         if (model.folder / name).exists():
-            (view / name).symlink_to((model.folder / name).resolve())
+            (folder / name).symlink_to((model.folder / name).resolve())
 
 
 def make_loadable(model: SavedModel, signatures: Collection[str]) -> bool:
@@ -43,24 +43,24 @@ def make_loadable(model: SavedModel, signatures: Collection[str]) -> bool:
 def fix_randomness(model: SavedModel) -> bool:
     """Seeds each unseeded op by its name and stops the clock, so that every load runs alike."""
     nodes = list(model.program.nodes(model.serving_reach()))
-    chancy = [(body, node) for body, node in nodes if is_random(node.op)]
-    for body, node in chancy:
+    random_ops = [(body, node) for body, node in nodes if is_random(node.op)]
+    for body, node in random_ops:
         if node.op == CLOCK:
             body.set_op(node, "Const", value=np.array(1.7e9), dtype=tf.float64)
         elif not (ops.attr(node, "seed").i or ops.attr(node, "seed2").i):
             node.attr["seed"].i, node.attr["seed2"].i = 1, zlib.crc32(node.name.encode())
     # XLA ignores seeds, and iterations that overlap draw in any order.
-    for body, node in nodes if chancy else ():
+    for body, node in nodes if random_ops else ():
         node.attr.pop("_XlaMustCompile", None)
         if body.function:
             body.function.attr.pop("_XlaMustCompile", None)
         if node.op in ("While", "Enter"):
             node.attr["parallel_iterations"].i = 1
-    if chancy:
+    if random_ops:
         for saved in model.meta_graph.object_graph_def.nodes:
             if saved.HasField("function"):
                 saved.function.function_spec.ClearField("jit_compile")
-    return bool(chancy)
+    return bool(random_ops)
 
 
 def confine_files(model: SavedModel, allowed: Iterable[str]) -> bool:
@@ -108,7 +108,7 @@ def _clear_devices(model: SavedModel) -> bool:
     harmless = ("", "/device:CPU:0", "/cpu:0")
     if all(node.device in harmless for _, node in model.program.nodes()):
         return False
-    place(model.program, None)
+    place(model, None)
     return True
 
 
