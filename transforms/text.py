@@ -3,8 +3,6 @@
 import difflib
 from collections.abc import Iterable
 
-from export_pipeline.transforms.samples.decoding import read_text as read_text
-
 SHOWN = 12
 """How many items a message lists."""
 

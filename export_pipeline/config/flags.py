@@ -7,12 +7,17 @@ from typing import Any, get_args
 from export_pipeline.config import values
 from export_pipeline.config.settings import Settings
 from export_pipeline.config.switches import add_absl_forms
+from export_pipeline.transforms.precisions import PRECISIONS
 
 _PREFIX = "setting_"
 _LISTS = ("depends_on", "keep_float32")
 _STRUCTURED = ("args", "signatures", "weights", "preprocess")
 _MAPS_TOO = ("samples", "max_error", "min_agreement")
-_CHOICES = {"precision": values.Precision, "verify": values.Verify, "format": values.Format}
+_CHOICES = {
+    "precision": tuple(PRECISIONS),
+    "verify": get_args(values.Verify),
+    "format": get_args(values.Format),
+}
 _METAVARS = {
     **dict.fromkeys(_STRUCTURED, "YAML"),
     **dict.fromkeys(["samples", "depends_on"], "FILE"),
@@ -32,7 +37,7 @@ def add_setting_flags(parser: argparse.ArgumentParser, keys: Iterable[str] | Non
     for key in [key for key in fields if key not in ("name", "source")] if keys is None else keys:
         text = fields[key].description or ""
         if key in _CHOICES:
-            text += f" One of {', '.join(get_args(_CHOICES[key]))}."
+            text += f" One of {', '.join(_CHOICES[key])}."
         if fields[key].annotation is bool:
             _add_switch(group, key, text)
             continue

@@ -15,12 +15,7 @@ from export_pipeline.config.fields import (
     SourceField,
 )
 from export_pipeline.config.steps import WeightStep
-from export_pipeline.config.values import Precision as Precision
-
-_TRAINABLE_PRECISIONS = {
-    "keras": ("float32", "mixed_float16", "mixed_bfloat16"),
-    "checkpoint": ("float32",),
-}
+from export_pipeline.transforms.precisions import precisions_for
 
 
 class TensorNames(Section):
@@ -146,8 +141,8 @@ class Settings(Section):
             raise KeyProblem("verify", "`precision: auto` asks the gate, so keep `verify: outputs`")
         if self.to_train_on and self.preprocess:
             raise KeyProblem("format", f"`format: {self.format}` cannot hold `preprocess`")
-        allowed = _TRAINABLE_PRECISIONS.get(self.format)
-        if allowed and self.precision not in (None, *allowed):
+        allowed = precisions_for(self.format)
+        if self.precision not in (None, *allowed):
             raise KeyProblem(
                 "format",
                 f"`precision: {self.precision}` needs `format: savedmodel`. The {self.format} "

@@ -3,28 +3,19 @@
 import codecs
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
+from export_pipeline.transforms.precisions import PRECISIONS
 from export_pipeline.transforms.text import suggestion
 
-Precision = Literal[
-    "float32", "float16", "bfloat16", "int8", "mixed_float16", "mixed_bfloat16", "auto"
-]
 Verify = Literal["outputs", "load", "none"]
 Format = Literal["savedmodel", "keras", "checkpoint"]
 ColumnType = Literal["int64", "float32", "string"]
 
-PRECISION_SPELLINGS = {
-    **dict.fromkeys(["fp32", "f32", "single"], "float32"),
-    **dict.fromkeys(["fp16", "f16", "half"], "float16"),
-    "bf16": "bfloat16",
-    "i8": "int8",
-    "mixed_fp16": "mixed_float16",
-    "mixed_bf16": "mixed_bfloat16",
-}
+PRECISION_SPELLINGS = {word: name for name, one in PRECISIONS.items() for word in one.spellings}
 _DEVICE = re.compile(
     r"(?P<host>(/job:[a-z]\w*)?(/replica:\d+)?(/task:\d+)?)"
     r"(/(?P<short>cpu|gpu|tpu)(:(?P<index>\d+))?|/device:(?P<long>[a-z]\w*:\d+))?",
@@ -33,17 +24,19 @@ _DEVICE = re.compile(
 _LONGEST_NAME_BYTES = 200
 
 
-def _one_of(choices: Any, spellings: Mapping[str, str] | None = None) -> BeforeValidator:
+def _one_of(
+    choices: Collection[str], spellings: Mapping[str, str] | None = None
+) -> BeforeValidator:
     def bare(word: str) -> str:
         return re.sub(r"[\s_-]", "", word.lower())
 
-    meanings = {choice: choice for choice in get_args(choices)} | dict(spellings or {})
+    meanings = {choice: choice for choice in choices} | dict(spellings or {})
     by_bare = {bare(spelling): meaning for spelling, meaning in meanings.items()}
 
     def read(value: Any) -> str:
         if meaning := by_bare.get(bare(str(value))):
             return meaning
-        raise ValueError(f"{value!r} is not known. {suggestion(str(value), get_args(choices))}")
+        raise ValueError(f"{value!r} is not known. {suggestion(str(value), choices)}")
 
     return BeforeValidator(read)
 
@@ -108,12 +101,19 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple | Mapping) else [value]
 
 
-PrecisionField = Annotated[Precision, _one_of(Precision, PRECISION_SPELLINGS)]
-VerifyField = Annotated[Verify, _one_of(Verify)]
-FormatField = Annotated[Format, _one_of(Format, {"ckpt": "checkpoint"})]
+PrecisionField = Annotated[
+    str,
+    _one_of(PRECISIONS, PRECISION_SPELLINGS),
+    WithJsonSchema({"enum": list(PRECISIONS), "type": "string"}),
+]
+VerifyField = Annotated[Verify, _one_of(get_args(Verify))]
+FormatField = Annotated[Format, _one_of(get_args(Format), {"ckpt": "checkpoint"})]
 ColumnTypeField = Annotated[
     ColumnType,
-    _one_of(ColumnType, {"int": "int64", "float": "float32", "str": "string", "text": "string"}),
+    _one_of(
+        get_args(ColumnType),
+        {"int": "int64", "float": "float32", "str": "string", "text": "string"},
+    ),
 ]
 NameField = Annotated[str, AfterValidator(_name)]
 DeviceField = Annotated[str, AfterValidator(_device)]

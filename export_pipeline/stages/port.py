@@ -82,7 +82,8 @@ def _search(
         return planner.plan("auto", {}), None
     if not settings.samples and any(s.inputs for s in planner.draft.model.signatures.values()):
         raise needs_samples(work)
-    calls = make_calls(SavedModel(recipe.source), settings.samples, settings.label, work.signatures)
+    source = SavedModel(recipe.source)
+    calls = make_calls(source, settings.samples, settings.label, work.signatures, settings.encoding)
     limits = Limits.of(settings, planner.source_precision, "auto")
     ranking = Ranking(planner, second_moments(planner.draft.model.checkpoint))
     return Search(recipe, ranking, limits, scratch).run(calls)

@@ -90,6 +90,7 @@ def _gate(work: Work, result: Path) -> Report:
             compares=settings.verify == "outputs",
             soft_placement=bool(settings.device),
             live=live,
+            encoding=settings.encoding,
         )
     )
     if report.failures:
@@ -164,4 +165,12 @@ def _warm_up(settings: Settings, result: Path, report: Report) -> list[str]:
 
 def _first_samples(model: SavedModel, settings: Settings) -> list[Call]:
     names = {name: name for name in model.signatures}
-    return plan_calls(model, settings.samples, settings.label, names, probes=(), rounds=1).calls
+    return plan_calls(
+        model,
+        settings.samples,
+        settings.label,
+        names,
+        probes=(),
+        rounds=1,
+        encoding=settings.encoding,
+    ).calls

@@ -154,7 +154,14 @@ class _Run:
             raise ExportError(f"Set `label` to the column of {step.data} that holds the answers.")
         names = self._signatures or {name: name for name in served.model.signatures}
         name = tune.choose("signature", step.signature, list(names), ("serving_default", "serve"))
-        rows = tune.Rows(served.model, names[name], Path(step.data), label, step.batch_size)
+        rows = tune.Rows(
+            served.model,
+            names[name],
+            Path(step.data),
+            label,
+            step.batch_size,
+            self._settings.encoding,
+        )
         own = {"data", "label", "batch_size", "signature"}
         folder = next(self._folders)
         values, record = tune.tune(

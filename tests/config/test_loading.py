@@ -276,7 +276,7 @@ def test_a_file_that_is_no_config_is_refused(project, text, said):
 
 
 _JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | st.text("ab 1.e:#'"),
+    st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | st.text("ab 1.e:#'\t😀"),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("ab1"), inner, max_size=3),
 )
 

@@ -60,7 +60,7 @@ def test_a_tf1_checkpoint_is_served_by_the_tensors_that_are_named(tmp_path, chec
     [
         (None, "Name its tensors.*placeholders include: word:0"),
         (tensors({"x": "batch:0"}), "also need word:0"),
-        (tensors({"x": "bach:0"}), "no tensor 'bach:0'. Did you mean batch:0"),
+        (tensors({"x": "bach:0"}), "no tensor 'bach:0'. Did you mean 'batch:0'"),
         (tensors({}, "y:4"), "no tensor 'y:4'"),
     ],
 )

@@ -1,6 +1,5 @@
 """Makes a SavedModel of a TF1 checkpoint and its `.meta` graph. No weight is read or copied."""
 
-import difflib
 import os
 import shutil
 from pathlib import Path
@@ -19,6 +18,7 @@ from export_pipeline.transforms.graph.flow import VARIABLES
 from export_pipeline.transforms.graph.program import Program
 from export_pipeline.transforms.savedmodel.model import CHECKPOINT, MAX_PROTO_BYTES, SERVE
 from export_pipeline.transforms.sources.source import Signatures, Source
+from export_pipeline.transforms.text import suggestion
 
 _VARIABLE_COLLECTIONS = ("variables", "trainable_variables", "local_variables")
 _SHOWN = 8
@@ -87,8 +87,7 @@ def _parse(file: Path) -> MetaGraphDef:
 def _find(top: Body, name: str, file: Path) -> Ref:
     node, _, output = name.strip().partition(":")
     if node not in top.nodes or not (output or "0").isdecimal():
-        close = difflib.get_close_matches(node, top.nodes, n=3)
-        hint = f"Did you mean {' or '.join(f'{c}:0' for c in close)}?" if close else "Write NODE:0."
+        hint = suggestion(name.strip(), (f"{other}:0" for other in top.nodes), "Write NODE:0.")
         raise ExportError(f"{file} has no tensor {name!r}. {hint}")
     ref, count = Ref(node, int(output or 0)), len(top.output_slots(top.nodes[node]))
     if ref.output >= count:

@@ -33,11 +33,13 @@ class Rows:
     file: Path
     label: str
     batch_size: int
+    encoding: str | None = None
 
     def __iter__(self) -> Iterator[tuple[dict[str, np.ndarray], np.ndarray]]:
         inputs = endpoints(self.model.signatures[self.signature].inputs)
         specs, features = input_specs(inputs), example_features(self.model, self.signature)
-        for batch in read_batches(self.file, specs, self.label, features, self.batch_size):
+        rows = read_batches(self.file, specs, self.label, features, self.batch_size, self.encoding)
+        for batch in rows:
             if batch.labels is None or batch.labels.dtype.kind not in "biuf":
                 raise ExportError(f"The labels {self.label!r} in {self.file} must be numbers.")
             labels = batch.labels.astype(np.int64) if batch.labels.dtype == bool else batch.labels
