@@ -47,6 +47,9 @@ _TABLE = (
 PRECISIONS = {precision.name: precision for precision in _TABLE}
 """Where a model holds several types, it counts as the last of them that is listed here."""
 
+SEARCHED_STORAGE = ("float16", "int8")
+"""What a search tries in place of float32, largest first. Most weights do well in the first."""
+
 
 def precision_named(name: str | None) -> Precision:
     """None, which leaves a model as it is, asks for as little as float32 does."""

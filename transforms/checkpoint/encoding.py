@@ -3,19 +3,16 @@
 The fields of these classes are written into published checkpoints.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 import tensorflow as tf
 
-if TYPE_CHECKING:
-    from export_pipeline.transforms.graph.body import Ref
-    from export_pipeline.transforms.graph.builder import NodeBuilder
+from export_pipeline.transforms.graph.body import Ref
+from export_pipeline.transforms.graph.builder import NodeBuilder
 
 SCALE_BYTES = 4
 BLOCK = 64

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from export_pipeline.transforms.compat import tf_private
 from export_pipeline.transforms.compat.keras_types import is_keras
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.tracing.paths import is_sharded
@@ -177,7 +178,7 @@ def _has_own_state(value: Any) -> bool:
     """True of modules and of users' objects; false of functions, graphs, tensors and the like."""
     if isinstance(value, tf.Variable | keras.Variable) or inspect.isclass(value):
         return False
-    is_module = isinstance(value, tf.__internal__.tracking.AutoTrackable)
+    is_module = isinstance(value, tf_private.AutoTrackable)
     return is_module or not from_library(type(value))
 
 

@@ -17,10 +17,11 @@ from export_pipeline.transforms.errors import ExportError, brief
 from export_pipeline.transforms.live import optimizers
 from export_pipeline.transforms.live.compare import from_library
 from export_pipeline.transforms.live.transfer import copy_pairs, optimizer_pairs
-from export_pipeline.transforms.precisions import precisions_for
+from export_pipeline.transforms.precisions import PRECISIONS, precision_named, precisions_for
 
 POLICIES = precisions_for("keras")
-_NARROW = ("mixed_float16", "mixed_bfloat16", "float16", "bfloat16")
+# Keras names its half policies as we do.
+_NARROW = [name for name, p in PRECISIONS.items() if p.storage in ("float16", "bfloat16")]
 _PINNED = "_pinned_to_float32"
 
 
@@ -246,7 +247,7 @@ def _compile_like(model: Any, copy: Any, policy: str) -> None:
             lambda x: type(x).from_config(x.get_config()) if is_keras(x, "Metric") else x,
             _compile_arguments(model),
         )
-    if policy == "mixed_float16":
+    if precision_named(policy).compute == "float16":
         optimizer = library.mixed_precision.LossScaleOptimizer(optimizer)
     copy.compile(**arguments | {"optimizer": optimizer})
     if optimizers.is_built(model.optimizer):

@@ -10,6 +10,7 @@ from export_pipeline.transforms.precision import survey
 from export_pipeline.transforms.precision.plan import Plan
 from export_pipeline.transforms.precision.planner import PrecisionPlanner
 from export_pipeline.transforms.precision.upgrades import Option, Upgrade, best_of
+from export_pipeline.transforms.precisions import SEARCHED_STORAGE
 
 
 class Ranking:
@@ -35,7 +36,7 @@ class Ranking:
                     "among the cheapest ways to pass the gate"
                 )
             elif len(options) == 1:
-                why = str(self._planner.encoding(key, "float16"))
+                why = str(self._planner.encoding(key, SEARCHED_STORAGE[0]))
             else:
                 why = f"the smallest type, and the gate passes ({self.measure} {chosen.error:.2g})"
             choices[key] = chosen.storage, why
@@ -51,7 +52,7 @@ class Ranking:
     def _options_of(self, key: str) -> list[Option]:
         """From the smallest. One that is no smaller than the next is left out."""
         options = [Option("float32", 4 * self._draft.weights[key].tensor.size, 0.0)]
-        for storage in ("float16", "int8"):
+        for storage in SEARCHED_STORAGE:
             encoding = self._planner.encoding(key, storage)
             if not isinstance(encoding, str) and stored_bytes(encoding) < options[0].bytes:
                 options.insert(

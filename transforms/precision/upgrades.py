@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from export_pipeline.transforms.precisions import SEARCHED_STORAGE
+
 
 class Option(NamedTuple):
     """One way to store a tensor."""
@@ -32,7 +34,7 @@ def rank_upgrades(options: Mapping[str, Sequence[Option]]) -> list[Upgrade]:
     for key, choices in options.items():
         for old, new in itertools.pairwise(choices):
             worth = (old.error**2 - new.error**2) / (new.bytes - old.bytes)
-            ranked.append(((old.storage == "float16", -worth), Upgrade(key, new)))
+            ranked.append(((old.storage == SEARCHED_STORAGE[0], -worth), Upgrade(key, new)))
     return [upgrade for _, upgrade in sorted(ranked, key=lambda pair: pair[0])]
 
 

@@ -16,9 +16,15 @@ from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.graph.flow import VARIABLES
 from export_pipeline.transforms.graph.program import Program
-from export_pipeline.transforms.savedmodel.model import CHECKPOINT, MAX_PROTO_BYTES, SERVE
+from export_pipeline.transforms.savedmodel.model import (
+    CHECKPOINT,
+    MAX_PROTO_BYTES,
+    SERVE,
+    TABLE_INITIALIZERS,
+)
 from export_pipeline.transforms.sources.source import Signatures, Source
 from export_pipeline.transforms.text import suggestion
+from export_pipeline.transforms.traversal import reachable
 
 _VARIABLE_COLLECTIONS = ("variables", "trainable_variables", "local_variables")
 _SHOWN = 8
@@ -132,11 +138,13 @@ def _input(program: Program, name: str, file: Path) -> TensorInfo:
 def _checked_roots(program: Program, name: str) -> set[str]:
     top, signature = program.top, program.meta_graph.signature_def[name]
     fed = {Ref.parse(info.name).node for info in signature.inputs.values()}
-    needed, pending = set(fed), [Ref.parse(info.name).node for info in signature.outputs.values()]
-    while pending:
-        if (node := pending.pop()) not in needed and node in top.nodes:
-            needed.add(node)
-            pending += [Ref.parse(source).node for source in top.nodes[node].input]
+    outputs = [Ref.parse(info.name).node for info in signature.outputs.values()]
+
+    def sources(name: str) -> list[str]:
+        is_computed = name in top.nodes and name not in fed
+        return [Ref.parse(source).node for source in top.nodes[name].input] if is_computed else []
+
+    needed = fed | (top.nodes.keys() & reachable(outputs, sources))
     if unfed := sorted(node for node in needed - fed if top.nodes[node].op == "Placeholder"):
         raise ExportError(
             f"The outputs of the signature {name!r} also need "
@@ -152,7 +160,7 @@ def _keep_only(program: Program, serving: set[str]) -> None:
     serving = top.ancestors(serving)
     init = [
         name
-        for name in (Ref.parse(n).node for n in collections["table_initializer"].node_list.value)
+        for name in (Ref.parse(n).node for n in collections[TABLE_INITIALIZERS].node_list.value)
         if top.inputs(top.nodes[name]) and top.inputs(top.nodes[name])[0].node in serving
     ]
     local = map(VariableDef.FromString, collections["local_variables"].bytes_list.value)

@@ -17,6 +17,7 @@ from export_pipeline.transforms.checkpoint.names import (
     variable_key,
 )
 from export_pipeline.transforms.checkpoint.writer import Stream, from_array, write_checkpoint
+from export_pipeline.transforms.compat import tf_private
 from export_pipeline.transforms.compat.keras_types import is_keras
 from export_pipeline.transforms.errors import ExportError, Refused, brief
 from export_pipeline.transforms.live import optimizers
@@ -26,7 +27,7 @@ from export_pipeline.transforms.weights.revision import PREFIX, EditableWeights
 
 def is_checkpointable(built: Any) -> bool:
     """Modules and Keras models are. A function only refers to its variables."""
-    return isinstance(built, tf.__internal__.tracking.AutoTrackable) or is_keras(built, "Layer")
+    return isinstance(built, tf_private.AutoTrackable) or is_keras(built, "Layer")
 
 
 def save_object(built: Any, folder: Path) -> None:

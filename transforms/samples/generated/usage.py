@@ -17,6 +17,7 @@ from export_pipeline.transforms.graph.flow import GATHERS, VARIABLES, Flows, Pla
 from export_pipeline.transforms.graph.origins import origins
 from export_pipeline.transforms.savedmodel.endpoints import Endpoint
 from export_pipeline.transforms.savedmodel.model import SavedModel
+from export_pipeline.transforms.traversal import reachable
 
 _PARSERS = ("ParseExample", "ParseExampleV2", "ParseSingleExample")
 
@@ -93,13 +94,9 @@ class InputUsages:
         return found[0].body.constant(found[0].ref) if len(found) == 1 else None
 
     def _uses(self, start: Place) -> Iterator[Use]:
-        seen, pending = {start}, [start]
-        while pending:
-            for use in self.flows.follow(*pending.pop()).uses:
-                yield use
-                onward = [place for place in _carried_to(use) if place not in seen]
-                seen.update(onward)
-                pending += onward
+        uses = functools.cache(lambda place: self.flows.follow(*place).uses)
+        places = reachable([start], lambda place: [p for u in uses(place) for p in _carried_to(u)])
+        return (use for place in places for use in uses(place))
 
     def _rows(self, inputs: list[Place]) -> Iterator[int]:
         axis = self._whole_number(inputs[2]) if len(inputs) > 2 else [0]
