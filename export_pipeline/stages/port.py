@@ -18,9 +18,8 @@ from export_pipeline.transforms.precisions import precision_named
 from export_pipeline.transforms.samples.calls import make_calls
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.writing import copy_folder
+from export_pipeline.transforms.sources.detect import detect
 from export_pipeline.transforms.weights.inventory import second_moments
-
-_MODEL_PARTS = ("saved_model.pb", "saved_model.pbtxt", "variables", "assets")
 
 
 def port(work: Work, folder: Path) -> Work:
@@ -98,5 +97,6 @@ def _forget_stale_extras(work: Work, result: Path) -> None:
 
 
 def _size(model: Path) -> int:
-    paths = [path for part in _MODEL_PARTS for path in (model / part, *(model / part).rglob("*"))]
-    return sum(path.stat().st_size for path in paths if path.is_file())
+    """Without `assets.extra`, which is no part of the model."""
+    files = (file for file in detect(model).files if model / "assets.extra" not in file.parents)
+    return sum(file.stat().st_size for file in files)

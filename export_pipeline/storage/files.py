@@ -98,9 +98,10 @@ def content_id(file: Path) -> str:
     return f"{file.stat().st_size}:{tag or checksum(str(file))}"
 
 
-def content_ids(location: AnyLocation) -> dict[str, str]:
+def content_ids(location: AnyLocation, files: Iterable[Path] | None = None) -> dict[str, str]:
     """The `content_id` of each file that `fetch` would bring."""
-    return {name: content_id(file) for name, file in _by_name(absolute(location))[1].items()}
+    _, named = _by_name(absolute(location), files)
+    return {name: content_id(file) for name, file in named.items()}
 
 
 def _download(location: str, path: Path, advance: Advance) -> None:

@@ -4,12 +4,15 @@ import pytest
 import tensorflow as tf
 
 from export_pipeline.config.settings import Settings
+from export_pipeline.inspection.opening import opened
 from export_pipeline.stages.port import port
 from export_pipeline.stages.trace import trace
 from export_pipeline.stages.verify import verify
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.savedmodel.model import SavedModel
+from export_pipeline.transforms.sources import detect
+from export_pipeline.transforms.sources.source import Source
 from tests.tracing import cases
 from tests.tracing.answers import assert_answers
 from tests.tracing.cases import DEFAULT, v1
@@ -87,6 +90,30 @@ def test_a_saved_model_passes_through_uncopied(tmp_path):
     assert not list((tmp_path / "trace").iterdir())
     with pytest.raises(ExportError, match="is for a TF1 checkpoint"):
         run(tmp_path, source, signatures=tensors({}))
+
+
+def test_a_new_kind_is_one_class_and_one_line(tmp_path, monkeypatch):
+    class Factor(Source):
+        kind, title = "factor", "number in a file"
+
+        @classmethod
+        def recognise(cls, path):
+            return cls(path, (path,)) if path.name.endswith(".factor") else None
+
+        def to_saved_model(self, folder, signatures=None):
+            module = cases.Scale(float(self.path.read_text()))
+            tf.saved_model.save(module, folder, {"up": module.up})
+            return folder
+
+    monkeypatch.setattr(detect, "KINDS", (*detect.KINDS, Factor))
+    (file := tmp_path / "m.factor").write_text("3")
+
+    work = run(tmp_path, file)
+
+    assert work.notes["source"]["kind"] == "factor"
+    assert list(SavedModel(work.traced).signatures) == ["up"]
+    with opened(str(file)) as contents:
+        assert (contents.format, list(contents.signatures)) == ("number in a file", ["up"])
 
 
 def test_a_stateful_builder_is_published_as_it_was_before_the_gate_called_it(tmp_path):
