@@ -20,6 +20,7 @@ from export_pipeline.transforms.checkpoint.statistics import is_numeric
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.savedmodel.interface import Signature, TensorInfo
 from export_pipeline.transforms.sources.keras_archive import WeightsOnly, read_archive
+from export_pipeline.transforms.sources.keras_config import settings_of
 from export_pipeline.transforms.sources.keras_model import archive_format
 from export_pipeline.transforms.sources.source import Source
 from export_pipeline.transforms.weights.names import in_natural_order
@@ -76,8 +77,7 @@ def layers(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def layer_name(layer: dict[str, Any]) -> str:
-    given = layer["config"] if isinstance(layer["config"], dict) else {}
-    return str(given.get("name", layer.get("name")))
+    return str(settings_of(layer).get("name", layer.get("name")))
 
 
 def _unpacked(path: Path, scratch: Path) -> Path:
@@ -170,7 +170,7 @@ def _runs(shape: tuple[int, ...]) -> Iterator[tuple[int | slice, ...]]:
 
 def _signatures(config: dict[str, Any]) -> dict[str, Signature]:
     """What an export will have. The types of its outputs are known only to the layers' code."""
-    settings = config["config"] if isinstance(config.get("config"), dict) else {}
+    settings = settings_of(config)
     by_name: dict[str, dict[str, Any]] = {}
     for layer in layers(config):
         if isinstance(layer["config"], dict):

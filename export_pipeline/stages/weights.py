@@ -14,9 +14,9 @@ from export_pipeline.transforms.precision.detect import precision_of
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.weights import combine
 from export_pipeline.transforms.weights.combine import Record, Target
+from export_pipeline.transforms.weights.editable import PREFIX, EditableWeights, in_float32
 from export_pipeline.transforms.weights.matching import Rules, find
 from export_pipeline.transforms.weights.remap import Remap, remap
-from export_pipeline.transforms.weights.revision import PREFIX, EditableWeights, in_float32
 
 FINETUNE_LOGS = Path("assets.extra", "finetune")
 
@@ -105,29 +105,29 @@ class _Run:
     def finish(self) -> tuple[EditableWeights, EditableWeights | None]:
         return self._written(self._served), self._training and self._written(self._training)
 
-    def _written(self, revision: EditableWeights) -> EditableWeights:
-        for key in revision.reshaped:
+    def _written(self, editable: EditableWeights) -> EditableWeights:
+        for key in editable.reshaped:
             raise ExportError(
-                f"{revision.weights[key].label} was restored with the shape "
-                f"{list(revision.values[key].shape)}, which the model cannot take until its "
+                f"{editable.weights[key].label} was restored with the shape "
+                f"{list(editable.values[key].shape)}, which the model cannot take until its "
                 "vocabulary is remapped. Put remap_vocabulary right after that step."
             )
-        return revision.write(next(self._folders)) if revision.is_changed else revision
+        return editable.write(next(self._folders)) if editable.is_changed else editable
 
     def _combine(
         self,
         step: steps.Restore | steps.Blend | steps.Average,
-        revision: EditableWeights,
+        editable: EditableWeights,
         later: Sequence[steps.WeightStep],
     ) -> Record:
         remaps = [entry.remap_vocabulary for entry in later if entry.remap_vocabulary]
-        to_remap = {find(revision.weights, name).key for one in remaps for name in one.axes}
+        to_remap = {find(editable.weights, name).key for one in remaps for name in one.axes}
         rules = Rules(step.scope, step.into, step.rename, step.ignore)
-        target = Target(revision, rules, to_remap, self._whole)
+        target = Target(editable, rules, to_remap, self._whole)
         if isinstance(step, steps.Restore):
             return combine.restore(target, EditableWeights(Path(step.from_)))
         if isinstance(step, steps.Blend):
-            other = EditableWeights(Path(step.with_)) if step.with_ else revision
+            other = EditableWeights(Path(step.with_)) if step.with_ else editable
             return combine.blend(target, other, step.rate)
         # Planning has put the `last` checkpoints themselves in `from`, oldest first.
         return combine.average(target, [EditableWeights(Path(path)) for path in step.from_])

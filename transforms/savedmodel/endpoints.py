@@ -7,6 +7,8 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from export_pipeline.transforms.shapes import sizes_of
+
 Arrays = dict[str, NDArray[Any]]
 """One request or one answer. Strings are object arrays of `bytes`."""
 
@@ -33,7 +35,9 @@ def endpoints(tensors: Mapping[str, Any]) -> dict[str, Endpoint]:
                 found |= endpoints({f"{name}_component_{n}": part for n, part in parts})
             case _ if info.dtype:  # Without a dtype it names an op, which has no value.
                 dtype = tf.as_dtype(info.dtype).base_dtype
-                found[name] = Endpoint(info.name, dtype, _shape_of(info))
+                found[name] = Endpoint(
+                    info.name, dtype, sizes_of(tf.TensorShape(info.tensor_shape))
+                )
     return found
 
 
@@ -45,13 +49,8 @@ def as_array(value: Any, dtype: tf.DType) -> NDArray[Any]:
     return np.array([tf.compat.as_bytes(text) for text in texts.flat], object).reshape(texts.shape)
 
 
-def _shape_of(info: Any) -> tuple[int | None, ...] | None:
-    shape = tf.TensorShape(info.tensor_shape)
-    return None if shape.rank is None else tuple(shape.as_list())
-
-
 def _sparse_parts(name: str, info: Any) -> dict[str, Endpoint]:
-    shape, sparse = _shape_of(info), info.coo_sparse
+    shape, sparse = sizes_of(tf.TensorShape(info.tensor_shape)), info.coo_sparse
     rank = len(shape) if shape else None
     parts = (
         Endpoint(sparse.indices_tensor_name, tf.int64, (None, rank)),

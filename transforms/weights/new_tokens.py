@@ -19,7 +19,7 @@ from export_pipeline.transforms.runtime.loaders import LoadedModel, LoaderError
 from export_pipeline.transforms.runtime.runner import ModelRunner
 from export_pipeline.transforms.samples.generated.examples import example_features
 from export_pipeline.transforms.savedmodel.endpoints import Arrays
-from export_pipeline.transforms.weights.revision import EditableWeights
+from export_pipeline.transforms.weights.editable import EditableWeights
 from export_pipeline.transforms.weights.tokens import Change
 from export_pipeline.transforms.weights.values import moved_rows
 

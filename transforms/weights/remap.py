@@ -13,9 +13,9 @@ from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.weights import resize
 from export_pipeline.transforms.weights.combine import Record, describe_file
+from export_pipeline.transforms.weights.editable import EditableWeights
 from export_pipeline.transforms.weights.kept_tokens import RemapCheck
 from export_pipeline.transforms.weights.matching import find
-from export_pipeline.transforms.weights.revision import EditableWeights
 from export_pipeline.transforms.weights.tables import Copies, find_copies
 from export_pipeline.transforms.weights.tokens import Change
 from export_pipeline.transforms.weights.values import moved_rows

@@ -13,9 +13,9 @@ from dataclasses import replace
 import numpy as np
 
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.weights.editable import EditableWeights
 from export_pipeline.transforms.weights.inventory import Weight
 from export_pipeline.transforms.weights.matching import Matching, Rules, match
-from export_pipeline.transforms.weights.revision import EditableWeights
 from export_pipeline.transforms.weights.values import Value
 
 

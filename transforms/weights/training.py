@@ -22,7 +22,7 @@ from export_pipeline.transforms.compat.keras_types import is_keras
 from export_pipeline.transforms.errors import ExportError, Refused, brief
 from export_pipeline.transforms.live import optimizers
 from export_pipeline.transforms.text import bulleted
-from export_pipeline.transforms.weights.revision import PREFIX, EditableWeights
+from export_pipeline.transforms.weights.editable import PREFIX, EditableWeights
 
 
 def is_checkpointable(built: Any) -> bool:

@@ -20,7 +20,7 @@ from export_pipeline.transforms.savedmodel.state import read_state
 from export_pipeline.transforms.text import bulleted
 from export_pipeline.transforms.traversal import reachable
 from export_pipeline.transforms.weights.combine import Record, describe_file
-from export_pipeline.transforms.weights.revision import EditableWeights
+from export_pipeline.transforms.weights.editable import EditableWeights
 from export_pipeline.transforms.weights.values import Value
 
 

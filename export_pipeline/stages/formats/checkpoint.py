@@ -11,7 +11,7 @@ from export_pipeline.transforms.savedmodel.writing import copy_folder
 from export_pipeline.transforms.sources.source import renamings
 from export_pipeline.transforms.tracing.save import save_traced
 from export_pipeline.transforms.weights import training
-from export_pipeline.transforms.weights.revision import PREFIX, EditableWeights, in_float32
+from export_pipeline.transforms.weights.editable import PREFIX, EditableWeights, in_float32
 
 NEEDS_GRAPH = False
 

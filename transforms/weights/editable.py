@@ -101,7 +101,7 @@ class EditableWeights:
         write_checkpoint(prefix, streams, "changing weights")
 
 
-def in_float32(revision: EditableWeights, folder: Path) -> EditableWeights:
+def in_float32(editable: EditableWeights, folder: Path) -> EditableWeights:
     """One of our narrow ports, as an ordinary model that can take any value."""
-    port_model(revision.path, folder, "float32")
-    return EditableWeights(folder, revision.signatures)
+    port_model(editable.path, folder, "float32")
+    return EditableWeights(folder, editable.signatures)
