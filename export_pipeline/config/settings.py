@@ -15,7 +15,7 @@ from export_pipeline.config.fields import (
     SourceField,
 )
 from export_pipeline.config.steps import WeightStep
-from export_pipeline.transforms.precisions import precisions_for
+from export_pipeline.transforms.precisions import precision_named, precisions_for
 
 
 class TensorNames(Section):
@@ -137,7 +137,7 @@ class Settings(Section):
             raise ValueError("it has no `source`. Give one, or `preprocess` for a transform alone")
         for key, reason in idle_keys(dict(self)).items():
             raise KeyProblem(key, f"`{key}` {reason}")
-        if self.precision == "auto" and self.verify != "outputs":
+        if precision_named(self.precision).is_searched and self.verify != "outputs":
             raise KeyProblem("verify", "`precision: auto` asks the gate, so keep `verify: outputs`")
         if self.to_train_on and self.preprocess:
             raise KeyProblem("format", f"`format: {self.format}` cannot hold `preprocess`")

@@ -27,7 +27,7 @@ def port(work: Work, folder: Path) -> Work:
     if settings.to_train_on:
         return formats.write_result(work, folder)
     recipe = port_of(work)
-    planner, stripped = recipe.prepare()
+    planner, changes = recipe.prepare()
     if precision_named(work.precision).is_searched:
         plan, search = _search(work, recipe, planner, folder / "trial")
     else:
@@ -40,7 +40,7 @@ def port(work: Work, folder: Path) -> Work:
     return replace(work, result=result).with_notes(
         *plan.warnings,
         plan=plan.to_json() | ({"search": search} if search else {}),
-        stripped=stripped,
+        stripped=changes.get("strip", []),
         source_bytes=work.notes.get("source_bytes") or _size(recipe.source),
     )
 
@@ -78,12 +78,12 @@ def _search(
 ) -> tuple[Plan, dict[str, Any] | None]:
     settings = work.settings
     if not planner.candidates:
-        return planner.plan("auto", {}), None
+        return planner.plan(recipe.precision, {}), None
     if not settings.samples and any(s.inputs for s in planner.draft.model.signatures.values()):
         raise needs_samples(work)
     source = SavedModel(recipe.source)
     calls = make_calls(source, settings.samples, settings.label, work.signatures, settings.encoding)
-    limits = Limits.of(settings, planner.source_precision, "auto")
+    limits = Limits.of(settings, planner.source_precision, recipe.precision)
     ranking = Ranking(planner, second_moments(planner.draft.model.checkpoint))
     return Search(recipe, ranking, limits, scratch).run(calls)
 

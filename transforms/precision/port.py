@@ -32,14 +32,14 @@ class Port:
     device: str | None = None
     strip_control_dependencies: bool = False
 
-    def prepare(self) -> tuple[PrecisionPlanner, Changes]:
-        """A planner over a new draft, and what was stripped from it.
+    def prepare(self) -> tuple[PrecisionPlanner, dict[str, Changes]]:
+        """A planner over a new draft, and what each pass says that it changed.
 
         Every draft of one port is the same, so a plan for one can be applied to another.
         """
         given = PassInput(SavedModel(self.source), self)
-        stripped = run_passes(PASSES, given).get("strip", [])
-        return PrecisionPlanner(given.draft, given.source_precision, self.keep_float32), stripped
+        changes = run_passes(PASSES, given)
+        return PrecisionPlanner(given.draft, given.source_precision, self.keep_float32), changes
 
 
 def _check_source(given: PassInput[Port]) -> None:
