@@ -17,12 +17,13 @@ from export_pipeline.inspection.contents import Contents
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.savedmodel.endpoints import endpoints
+from export_pipeline.transforms.tracing.digest import GENERATED_ATTRIBUTES
 from export_pipeline.transforms.weights.names import in_natural_order
 
-# Generated names, and settings of the process that saved the model.
-_INCIDENTAL = {
-    *("container", "debug_name", "frame_name", "shared_name", "token", "use_node_name_sharing"),
-    *("allowed_devices", "config", "config_proto", "executor_type", "metadata"),
+# All that an unchanged builder may vary in, and settings of the process that saved the model.
+_INCIDENTAL = GENERATED_ATTRIBUTES | {
+    *("container", "frame_name", "token", "use_node_name_sharing"),
+    *("allowed_devices", "config", "executor_type"),
 }
 _MOST_DETAILS = 3
 _MOST_VALUES_SHOWN = 6

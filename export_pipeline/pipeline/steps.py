@@ -21,7 +21,6 @@ from export_pipeline.pipeline import memory, publishing
 from export_pipeline.pipeline.coordinator import Coordinator
 from export_pipeline.pipeline.staging import discard
 from export_pipeline.pipeline.worker_files import WorkerFiles, job_folder, worker_files
-from export_pipeline.plan import files_read
 from export_pipeline.plan.identity import FILES_READ
 from export_pipeline.plan.job import Job
 from export_pipeline.plan.unchanged import judge
@@ -137,10 +136,10 @@ def finish(job: Job) -> Job:
     return job
 
 
-def _judge_traced(job: Job, worker: WorkerFiles) -> Job:
+def _judge_traced(job: Job, _worker: WorkerFiles) -> Job:
     """Ends a job that tracing has shown to be unchanged, held or published already."""
     if isinstance(job.settings.source, FunctionName):
-        job = _identified(job, job.settings.source, worker)
+        job = _identified(job)
     store = VersionStore(job.model_dir)
     newest = store.newest()
     if newest and newest.manifest and newest.manifest.notes.get("export_id") == job.id:
@@ -148,16 +147,14 @@ def _judge_traced(job: Job, worker: WorkerFiles) -> Job:
     return judge(job, store).pruned(store)
 
 
-def _identified(job: Job, builder: FunctionName, worker: WorkerFiles) -> Job:
+def _identified(job: Job) -> Job:
     """Completes a builder's identity with what tracing has shown."""
     noted = job.work.notes["source"]
     traced = noted["digest"]
     identity = job.identity.marked(traced, noted["weights_digest"])
     if identity.awaited != FILES_READ:
         return replace(job, identity=identity.with_part(traced))
-    files = files_read.record(noted, builder, worker.ready_ns, worker.origin)
-    identity = identity.with_part(files_read.digest_of(files))
-    return replace(job, identity=identity, work=job.work.with_notes(files_read=files))
+    return replace(job, identity=identity.with_reads(job.work.notes["files_read"]))
 
 
 def _add_figures(job: Job, _worker: WorkerFiles) -> Job:

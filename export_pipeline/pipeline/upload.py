@@ -12,8 +12,8 @@ from export_pipeline import storage
 from export_pipeline.config.fields import FunctionName
 from export_pipeline.pipeline.publishing import with_changed_inputs
 from export_pipeline.pipeline.worker_files import UPLOADED
-from export_pipeline.plan.inputs import module_file
 from export_pipeline.plan.job import Job, UploadedFiles
+from export_pipeline.reads.record import module_file
 from export_pipeline.storage.parallel import in_parallel
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.user_code.functions import is_users

@@ -2,7 +2,6 @@
 
 import contextlib
 import tempfile
-import time
 import uuid
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
@@ -46,8 +45,6 @@ class WorkerFiles:
         self._job, self._root = job, root
         self._fetched = dict(job.fetched)
         self._before: dict[Path, Stamp] = {}
-        self.ready_ns = 0
-        """When the last of the stage's inputs had arrived."""
 
     def work(self, *, with_code: bool) -> Work:
         """The job's work, with the inputs that planning chose and every path local."""
@@ -57,7 +54,6 @@ class WorkerFiles:
         self._download_uploads(with_code=with_code)
         work = _moved(self._job.work, lambda path: self._root / path)
         work = replace(work, settings=self._job.inputs.settings.map_locations(self._local))
-        self.ready_ns = time.time_ns()
         return work
 
     def result(self) -> Path:

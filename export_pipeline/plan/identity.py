@@ -9,7 +9,8 @@ from typing import Any, Self
 import export_pipeline
 from export_pipeline.config.fields import FunctionName, Location, Section
 from export_pipeline.config.settings import Settings
-from export_pipeline.plan.inputs import Checksums, Inputs, module_file
+from export_pipeline.plan.inputs import Checksums, Inputs
+from export_pipeline.reads.record import Read, digests, module_file
 from export_pipeline.transforms.hashing import digest
 
 TRACED = "traced model"
@@ -17,6 +18,9 @@ TRACED = "traced model"
 
 FILES_READ = "files read"
 """The part that, with `depends_on`, stands for the modules and assets that a builder read."""
+
+_ALSO_READ, _ARGS_ORDER = "other files read", "order of args"
+_NOT_IN_FIRST_RELEASE = (_ALSO_READ, _ARGS_ORDER)
 
 _LIBRARIES = ("tensorflow", "keras", "tf-keras", "tensorflow-transform", "numpy", "ml-dtypes")
 _NO_EFFECT = ("name", "version_number", "keep_versions", "timeout")
@@ -61,10 +65,10 @@ class Identity:
     code: str = ""
     """A digest of a builder's own file and arguments, whether or not these are among the parts."""
 
-    marks: tuple[str, ...] = ()
-    """Further ways to recognise a builder's model: see `source_key`."""
+    traced: tuple[str, str] | None = None
+    """Digests of the model that a builder made, and of its weights alone."""
 
-    analysis: str | None = None
+    analysis: tuple[str, ...] = ()
     """What `preprocess` was analysed from. Two analyses of the same never give the same bytes."""
 
     held: dict[str, str] = field(default_factory=dict)
@@ -81,31 +85,37 @@ class Identity:
         It is a list of marks, since no one digest of a builder's model outlasts both an edit to a
         comment and a TensorFlow that builds the same graph differently.
         """
-        exact = self._of_model(*_BUILDER_KEYS, FILES_READ, TRACED)
-        return " ".join([exact, *self.marks])
+        return " ".join(mark + f"@{under}" * bool(under) for mark, under in self._marks().items())
 
     def with_part(self, part: str) -> Self:
-        """Returns a copy that has the awaited part."""
+        """Returns a copy in which `part` is the digest of what was awaited."""
         assert self.awaited
         return replace(self, parts=self.parts | {self.awaited: part}, awaited=None)
 
+    def with_reads(self, reads: Sequence[Read]) -> Self:
+        """`with_part`, for a builder with `depends_on`."""
+        code, others = digests(reads)
+        more = {_ALSO_READ: others} if others else {}
+        return replace(self, parts=self.parts | more).with_part(code)
+
     def marked(self, traced: str, weights: str) -> Self:
         """Returns a copy that also knows a builder's model by what came out of tracing."""
-        others = self._of_model()
-        same_model = digest([traced, others])[:32]
-        same_but_for_graph = digest([weights, self.code, others])[:32]
-        return replace(self, marks=(same_model, f"{same_but_for_graph}@{_libraries_mark()}"))
+        return replace(self, traced=(traced, weights))
 
     def has_source(self, source_key: str) -> bool:
         """Whether `source_key`, of an earlier export, stands for the same model as this one."""
-        ours = dict(mark.partition("@")[::2] for mark in self.source_key.split())
+        parts = {
+            name: part for name, part in self.parts.items() if name not in _NOT_IN_FIRST_RELEASE
+        }
+        ours = self._marks() | replace(self, parts=parts, analysis=self.analysis[:1])._marks()
         theirs = dict(mark.partition("@")[::2] for mark in source_key.split())
         # Under the same libraries, another graph is another model.
         return any(not ours[mark] or ours[mark] != theirs[mark] for mark in ours.keys() & theirs)
 
     def differences(self, parts: Mapping[str, Any], versions: Mapping[str, str]) -> list[str]:
         """How this export differs from an earlier one, as far as can be known yet."""
-        names = [name for name in self.parts | dict(parts) if name != self.awaited]
+        unknown = (self.awaited, _ALSO_READ) if self.awaited else ()
+        names = [name for name in self.parts | dict(parts) if name not in unknown]
         changed = [name for name in names if self.parts.get(name) != parts.get(name)]
         upgrades = [
             f"{name} {versions.get(name, 'absent')} -> {libraries().get(name, 'absent')}"
@@ -114,9 +124,24 @@ class Identity:
         ]
         return [f"{', '.join(changed)} changed"] * bool(changed) + upgrades
 
-    def _of_model(self, *names: str) -> str:
-        parts = self.parts | self.held | ({"preprocess": self.analysis} if self.analysis else {})
-        return digest([parts.get(name) for name in (*names, *_OTHER_SOURCES)])[:32]
+    def _marks(self) -> dict[str, str]:
+        """Each mark, with a digest of the libraries if it holds only under others."""
+        marks = {
+            self._of_model(*_BUILDER_KEYS, FILES_READ, TRACED, optional=_NOT_IN_FIRST_RELEASE): ""
+        }
+        if self.traced:
+            (whole, weights), others = self.traced, self._of_model()
+            marks[digest([whole, others])[:32]] = ""
+            marks[digest([weights, self.code, others])[:32]] = digest(sorted(libraries().items()))[
+                :8
+            ]
+        return marks
+
+    def _of_model(self, *names: str, optional: Sequence[str] = ()) -> str:
+        parts = self.parts | self.held | ({"preprocess": self.analysis[0]} if self.analysis else {})
+        found = [parts.get(name) for name in (*names, *_OTHER_SOURCES)]
+        found += [parts[name] for name in optional if name in parts]
+        return digest([*found, *self.analysis[1:]])[:32]
 
 
 def identify(
@@ -140,6 +165,8 @@ def identify(
         parts["source"] = digest([builder, checksums.of([file])])
     code = digest([parts["source"], parts.get("args")])
     if settings.depends_on is not None:
+        if len(names := list(settings.args)) > 1:
+            parts[_ARGS_ORDER] = digest([names.index(name) for name in sorted(names)])
         return Identity(parts, FILES_READ, code, held=held)
     parts = {key: parts[key] for key in parts if key not in _BUILDER_KEYS}
     return Identity(parts, TRACED, code, held=held)
@@ -175,7 +202,3 @@ def _counted_keys(section: Section) -> list[str]:
     always = _ALWAYS_COUNTED.get(type(section).__name__, "").split()
     fields = type(section).model_fields
     return always + [k for k, value in section if k not in always and value != fields[k].default]
-
-
-def _libraries_mark() -> str:
-    return digest(sorted(libraries().items()))[:8]

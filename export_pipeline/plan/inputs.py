@@ -1,10 +1,8 @@
 """Resolves what an export's settings name into exact files, once."""
 
 import os
-import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -185,20 +183,6 @@ class Checksums:
         if new:
             in_parallel(read, new)
         return [self._known[state] for state in states]
-
-
-def module_file(name: str, import_path: Sequence[str]) -> Path | None:
-    """Where a child would find `package.module`, worked out without importing any of it."""
-    search: list[str] | None = [str(Path.cwd()), *import_path, *sys.path]
-    origin = None
-    for part in name.split("."):
-        spec = PathFinder.find_spec(part, search) if search else None
-        if spec is None:
-            return None
-        origin, folders = spec.origin, spec.submodule_search_locations
-        # A namespace package's own list would look itself up on `sys.path` again.
-        search = [str(Path(folder, part)) for folder in search or []] if folders is not None else []
-    return Path(origin) if origin else None
 
 
 def _common_start(names: list[str], *, whole_names: bool) -> str:

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from export_pipeline.config.fields import FunctionName
-from export_pipeline.plan import files_read
 from export_pipeline.plan.identity import FILES_READ, TRACED, Identity
 from export_pipeline.plan.job import Job
+from export_pipeline.reads.record import first_changed
 from export_pipeline.versions import Hold, Version, VersionStore
 
 
@@ -52,11 +52,13 @@ def _compare(job: Job, version: Version | None, store: VersionStore) -> tuple[Id
     notes = version.manifest.notes
     differences = []
     if identity.awaited == FILES_READ and "files_read" in notes:
-        assert isinstance(job.settings.source, FunctionName)
-        if name := files_read.first_changed(notes["files_read"], job.settings.source):
+        builder = job.settings.source
+        assert isinstance(builder, FunctionName)
+        reads, import_path = notes["files_read"], job.run_options.import_path
+        if name := first_changed(reads, builder, () if builder.is_file else import_path):
             differences.append(f"{name} changed")
         else:
-            identity = identity.with_part(files_read.digest_of(notes["files_read"]))
+            identity = identity.with_reads(reads)
     differences += identity.differences(notes.get("inputs", {}), version.manifest.libraries)
     if differences:
         return identity, "; ".join(differences)

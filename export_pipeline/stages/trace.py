@@ -1,10 +1,12 @@
 """The trace stage: any source becomes a SavedModel, or stays the one that it is."""
 
+import contextlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from export_pipeline.config.fields import FunctionName
+from export_pipeline.reads.watch import Watch
 from export_pipeline.stages import formats
 from export_pipeline.stages.loading import load_source
 from export_pipeline.stages.weights import digests_after_steps
@@ -43,14 +45,21 @@ def trace(work: Work, folder: Path) -> Work:
 
 def _from_live(work: Work, folder: Path, kind: str) -> Work:
     settings = work.settings
-    built = load_source(settings)
-    traced = save_traced(
-        built,
-        folder / "traced",
-        renamings(settings.signatures, settings.source),
-        device=settings.device,
-        keep_gradients=any(step.finetune for step in settings.weights),
-    )
+    watch = None
+    if isinstance(settings.source, FunctionName) and settings.depends_on is not None:
+        watch = Watch(settings.source, settings.depends_on)
+    # A builder's functions may go on reading while they are traced.
+    with watch.watching() if watch else contextlib.nullcontext():
+        built = load_source(settings)
+        traced = save_traced(
+            built,
+            folder / "traced",
+            renamings(settings.signatures, settings.source),
+            device=settings.device,
+            keep_gradients=any(step.finetune for step in settings.weights),
+        )
+    if watch:
+        work = work.with_notes(files_read=watch.reads(traced.asset_paths))
     source = SourceNotes(kind=kind, modules=[], assets=traced.asset_paths)
     if kind == "builder":
         source["modules"] = local_modules()

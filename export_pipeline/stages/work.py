@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Required, Self, TypedDict, Unpack
 
 from export_pipeline.config.settings import Settings
+from export_pipeline.reads.record import Read
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.versions.manifest import MANIFEST, Manifest
 
@@ -24,7 +25,7 @@ class Notes(TypedDict, total=False):
 
     source: SourceNotes
     source_bytes: int
-    files_read: list[Any]
+    files_read: list[Read]
     tracked: dict[str, list[Any]]
     weights: list[dict[str, Any]]
     """A record of each step."""

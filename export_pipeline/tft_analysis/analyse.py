@@ -19,9 +19,8 @@ class Analysed:
     error: str | None = None
     pending: bool = False
     """In a dry run: the data would be analysed."""
-    ran: bool = False
-    origin: str | None = None
-    """A digest of the code and data that were analysed."""
+    origin: tuple[str, ...] = ()
+    """Digests of the code and data that were analysed."""
 
 
 def analyse_all(
@@ -35,10 +34,11 @@ def analyse_all(
 ) -> list[Analysed]:
     """One result for each export. Analyses are kept under `output`, and reused from there."""
     analyst = _Analyst(output, list(beam_options), [str(p) for p in import_path], dry_run, force)
-    sharing: dict[str, list[int]] = {}
+    sharing: dict[tuple[str, str | None], list[int]] = {}
     for index, export in enumerate(exports):
         if export.preprocess and export.preprocess.fn:
-            sharing.setdefault(export.preprocess.model_dump_json(), []).append(index)
+            key = (export.preprocess.model_dump_json(), export.encoding)
+            sharing.setdefault(key, []).append(index)
     results = [Analysed(export) for export in exports]
     for indices in sharing.values():
         timeouts = [exports[index].timeout for index in indices]
@@ -61,11 +61,13 @@ class _Analyst:
     def analyse(self, export: Settings, timeout: float | None) -> Analysed:
         assert export.preprocess
         try:
-            cached = CachedAnalysis(self.output, export.preprocess, self.import_path)
+            cached = CachedAnalysis(
+                self.output, export.preprocess, self.import_path, export.encoding
+            )
             known = None if self.force else cached.find()
             if not known and self.dry_run:
                 return Analysed(export, pending=True)
-            location = known or self._run(export.preprocess, cached, timeout)
+            location = known or self._run(export, cached, timeout)
             origin = cached.origin()
         except UsageError:
             raise
@@ -73,14 +75,20 @@ class _Analyst:
             return Analysed(export, error=str(error))
         preprocess = Preprocess.model_validate({"from": location})
         settings = export.model_copy(update={"preprocess": preprocess})
-        return Analysed(settings, ran=not known, origin=origin)
+        return Analysed(settings, origin=origin)
 
-    def _run(self, preprocess: Preprocess, cached: CachedAnalysis, timeout: float | None) -> str:
+    def _run(self, export: Settings, cached: CachedAnalysis, timeout: float | None) -> str:
         with tempfile.TemporaryDirectory(prefix="export-pipeline-analysis-") as scratch:
-            transform, files_read = run_in_child(
+            transform, reads = run_in_child(
                 "export_pipeline.tft_analysis.job:analyse",
-                *(preprocess, Path(scratch), self.output, self.beam_options),
+                *(
+                    export.preprocess,
+                    export.encoding,
+                    Path(scratch),
+                    self.output,
+                    self.beam_options,
+                ),
                 timeout=timeout,
                 import_path=self.import_path,
             )
-            return cached.keep(transform, files_read)
+            return cached.keep(transform, reads)

@@ -1,14 +1,13 @@
 """Finished analyses, kept in the output folder under a key of all that decides them.
 
 OUTPUT/.analyses/KEY/ID/           a tf.Transform output, never changed once it is named
-OUTPUT/.analyses/KEY/record.json   the newest ID, its files, and the code that it came from
+OUTPUT/.analyses/KEY/record.json   the newest ID, its files, and what its function read
 """
 
-import hashlib
 import importlib.metadata
 import json
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,55 +15,69 @@ import export_pipeline
 from export_pipeline import storage
 from export_pipeline.config.fields import FunctionName
 from export_pipeline.config.settings import Preprocess
+from export_pipeline.reads.record import ABSENT, Read, digests, first_changed
+from export_pipeline.transforms.hashing import json_digest
 
 FOLDER = ".analyses"
 _RECORD = "record.json"
+_FIRST_COUNTED = (None, "open", "constant")
 _LIBRARIES = ("apache-beam", "numpy", "tensorflow", "tensorflow-transform", "tfx-bsl")
 
 
 class CachedAnalysis:
     """The place of one function's analysis of one data set, whether or not it has been made."""
 
-    def __init__(self, output: str, preprocess: Preprocess, import_path: Sequence[str]) -> None:
-        self._decisive = _decisive(preprocess, import_path)
-        self._home = storage.join(output, FOLDER, _digest(self._decisive))
+    def __init__(
+        self,
+        output: str,
+        preprocess: Preprocess,
+        import_path: Sequence[str],
+        encoding: str | None = None,
+    ) -> None:
+        self._import_path = import_path
+        self._decisive = _decisive(preprocess, import_path) | (
+            {"encoding": encoding} if encoding else {}
+        )
+        self._home = storage.join(output, FOLDER, json_digest(self._decisive)[:32])
 
     def find(self) -> str | None:
-        """The tf.Transform output, if it is whole and none of its code has changed."""
+        """The tf.Transform output, if it is whole and nothing that it came from has changed."""
         try:
-            record = json.loads(storage.read_bytes(storage.join(self._home, _RECORD)))
+            record = self._record()
             location = storage.join(self._home, record["id"])
-            same_code = _checksums(record["code"]) == record["code"]
-            return (
-                location if same_code and storage.content_ids(location) == record["files"] else None
-            )
+            if first_changed(record["reads"], self._decisive["function"], self._import_path):
+                return None
+            return location if storage.content_ids(location) == record["files"] else None
         except (storage.Missing, ValueError, KeyError, TypeError):
             return None
 
-    def origin(self) -> str:
-        """Stands for the code and data of the kept analysis, whatever the place or libraries."""
-        record = json.loads(storage.read_bytes(storage.join(self._home, _RECORD)))
-        known = self._decisive
-        own_file = known["code"].values() if known["function"].is_file else []
-        modules = sorted({*own_file, *record["code"].values()})
-        return _digest([known["function"].function, modules, known["data"], known["schema"]])
+    def origin(self) -> tuple[str, ...]:
+        """Stands for the code and data of the kept analysis, whatever the place or libraries.
 
-    def keep(self, transform: Path, files_read: Iterable[str]) -> str:
+        The first digest is the one that the first release's holds have. All else follows it.
+        """
+        reads, known = self._record()["reads"], self._decisive
+        files = [r for r in reads if r.get("kind") in _FIRST_COUNTED and r["sha256"] != ABSENT]
+        own_file = known["code"].values() if known["function"].is_file else []
+        contents = sorted({*own_file, *(read["sha256"] for read in files)})
+        first = json_digest([known["function"].function, contents, known["data"], known["schema"]])
+        rest = digests([read for read in reads if read["sha256"] not in contents])[1]
+        return (first[:32], *filter(None, [rest, known.get("encoding")]))
+
+    def keep(self, transform: Path, reads: Sequence[Read]) -> str:
         """Stores a finished analysis. The record goes last, so a crash leaves none half made."""
         name = uuid.uuid4().hex[:12]
         location = storage.join(self._home, name)
         storage.upload(transform, location)
-        record = {
-            "id": name,
-            "code": _checksums(files_read),
-            "files": storage.content_ids(location),
-        }
+        record = {"id": name, "reads": reads, "files": storage.content_ids(location)}
         storage.write_bytes(storage.join(self._home, _RECORD), json.dumps(record).encode())
         return location
 
-
-def _checksums(files: Iterable[str]) -> dict[str, str]:
-    return {file: storage.checksum(file) for file in files}
+    def _record(self) -> dict[str, Any]:
+        record = json.loads(storage.read_bytes(storage.join(self._home, _RECORD)))
+        if "code" in record:  # As the first release wrote it.
+            record["reads"] = [Read(path=file, sha256=sha) for file, sha in record["code"].items()]
+        return record
 
 
 def _decisive(preprocess: Preprocess, import_path: Sequence[str]) -> dict[str, Any]:
@@ -79,7 +92,3 @@ def _decisive(preprocess: Preprocess, import_path: Sequence[str]) -> dict[str, A
         "schema": storage.content_ids(schema) if isinstance(schema, str) else schema,
         "libraries": [export_pipeline.__version__, *map(importlib.metadata.version, _LIBRARIES)],
     }
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

@@ -22,6 +22,8 @@ from export_pipeline.config import paths
 from export_pipeline.config.fields import FunctionName
 from export_pipeline.config.settings import Preprocess
 from export_pipeline.failures import root_cause
+from export_pipeline.reads.record import Read
+from export_pipeline.reads.watch import Watch
 from export_pipeline.runners import Runner
 from export_pipeline.tft_analysis import cache, schemas
 from export_pipeline.tft_analysis.columns import Column, infer_columns
@@ -38,35 +40,41 @@ _ORIGIN = b"export_pipeline.origin"
 
 
 def analyse(
-    preprocess: Preprocess, scratch: Path, output: str, beam_options: Sequence[str]
-) -> tuple[Path, list[str]]:
-    """Returns a tf.Transform output in `scratch`, and the local files that its function used."""
+    preprocess: Preprocess,
+    encoding: str | None,
+    scratch: Path,
+    output: str,
+    beam_options: Sequence[str],
+) -> tuple[Path, list[Read]]:
+    """Returns a tf.Transform output in `scratch`, and what its function read."""
     data = str(preprocess.data)
     local = preprocess.map_locations(lambda location: str(storage.fetch(location, scratch)))
     files = _data_files(str(local.data))
-    function = PreprocessingFunction(str(local.fn))
+    name = FunctionName(str(local.fn))
+    watch = Watch(name)
+    with watch.watching():
+        function = PreprocessingFunction(name)
     if isinstance(local.schema_, str):
         columns = schemas.read_schema(Path(local.schema_))
     else:
-        columns = infer_columns(_tables(files, (), "finding the types"), local.schema_ or {})
+        columns = infer_columns(
+            _tables(files, encoding, (), "finding the types"), local.schema_ or {}
+        )
     rows = 0
     if columns:
-        columns, used = function.fit(columns, data)
-        tables = _tables(files, list(columns), "reading the data")
+        with watch.watching():
+            columns, used = function.fit(columns, data)
+        tables = _tables(files, encoding, list(columns), "reading the data")
         rows = write_shards(tables, columns, used, scratch / "shards")
     if not rows:
         raise ExportError(f"{data} is empty: it has no rows to analyse. Check `preprocess.data`.")
-    files_read = [file for file in function.files() if not Path(file).is_relative_to(scratch)]
+    reads = [read for read in watch.reads() if not Path(read["path"]).is_relative_to(scratch)]
     transform = _run(function.function, columns, scratch, output, Runner(beam_options))
     metadata = tft.DatasetMetadata(schemas.as_schema(columns))
     metadata_io.write_metadata(metadata, str(transform / tft.TFTransformOutput.RAW_METADATA_DIR))
-    notes = {
-        "fn": FunctionName(str(local.fn)).function,
-        "data": [f.name for f in files[:100]],
-        "rows": rows,
-    }
+    notes = {"fn": name.function, "data": [f.name for f in files[:100]], "rows": rows}
     (transform / ANALYSIS_NOTES).write_text(json.dumps(notes), encoding="utf-8")
-    return transform, files_read
+    return transform, reads
 
 
 def _data_files(pattern: str) -> list[Path]:
@@ -78,10 +86,12 @@ def _data_files(pattern: str) -> list[Path]:
     return [file for file in files if file.is_file() and file.stat().st_size]
 
 
-def _tables(files: Sequence[Path], wanted: Sequence[str], doing: str) -> Iterator[Table]:
+def _tables(
+    files: Sequence[Path], encoding: str | None, wanted: Sequence[str], doing: str
+) -> Iterator[Table]:
     progress = Progress(doing, len(files))
     for file in files:
-        yield open_table(file, wanted)
+        yield open_table(file, wanted, encoding)
         progress.advance()
 
 
@@ -178,6 +188,6 @@ def _send_users_modules_by_value() -> None:
     files = set(local_modules())
     for module in list(sys.modules.values()):
         file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
-        if isinstance(file, str) and str(Path(file).resolve()) in files:
+        if isinstance(file, str) and str(Path(file).absolute()) in files:
             with contextlib.suppress(ValueError):
                 cloudpickle.register_pickle_by_value(module)

@@ -6,8 +6,9 @@ import pytest
 from export_pipeline import export
 from export_pipeline.config.settings import Preprocess, Settings
 from export_pipeline.config.steps import Restore, WeightStep
-from export_pipeline.plan.identity import identify
+from export_pipeline.plan.identity import FILES_READ, Identity, identify
 from export_pipeline.plan.inputs import Checksums, Inputs
+from export_pipeline.reads.record import Read, state
 from export_pipeline.tft_analysis.cache import CachedAnalysis
 from export_pipeline.versions import Hold, VersionStore
 from tests.pipeline.project import READER_FILES, write
@@ -62,7 +63,7 @@ KEYS = {
     "finetune": "0a9be778e40d67433184d119f3ee0d77",
     "preprocess": "f75036d3bd7975a180f66e10ed95115b",
     "analysis": "399c0d7f2f996d61ab341f8970722782",
-    "builder": "bf6a395bf37a1d7c87b33b9db9355302 cddb607d09953121f741d98c49207fc5 "
+    "builder": "08901d177749f62c815be501bedb39b7 cddb607d09953121f741d98c49207fc5 "
     "5815441e276ba024b12efe785bc0a030",
 }
 
@@ -93,18 +94,26 @@ def test_a_stored_hold_on_an_analysis(is_held, project):
     paths = {"fn": f"{project}/prepare.py:prepare", "data": f"{project}/rows.csv"}
     given = paths | {"schema": {"b": "string", "a": "float32"}}
     cached = CachedAnalysis(str(project / "out/m"), Preprocess(**given), ())
-    cached.keep(project / "tft", [str(project / name) for name in ("prepare.py", "shared.py")])
+    files = [str(project / name) for name in ("prepare.py", "shared.py")]
+    code = [Read(path=file, sha256=state(file)) for file in files]
+    more = Read(path="old.txt", sha256=state("old.txt"), kind="tensorflow")
+    cached.keep(project / "tft", [*code, more])
     assert is_held(KEYS["analysis"], "saved", preprocess=given)
 
 
 def test_a_stored_hold_on_a_builder(project):
     write(project, READER_FILES)
     write(project, {"reader.py": READER_FILES["reader.py"].replace("0.0)", "0.0, a=0)")})
-    args = {"shift": 1.0, "a": [1, {"z": None, "y": "1"}]}
-    export("reader.py:build", "out/m", depends_on="weight.txt", args=args, verify="none")
-    source_key = VersionStore("out/m").newest().manifest.source_key
+    given = {"depends_on": "weight.txt", "args": {"shift": 1.0, "a": [1, {"z": None, "y": "1"}]}}
+    export("reader.py:build", "out/m", verify="none", **given)
+    manifest = VersionStore("out/m").newest().manifest
     # After the @ stand the versions of the libraries.
-    assert source_key.partition("@")[0] == KEYS["builder"]
+    assert manifest.source_key.partition("@")[0].split()[1:] == KEYS["builder"].split()[1:]
+
+    # The first mark, which alone holds random weights, must not count the tests' own modules.
+    own = [read for read in manifest.notes["files_read"] if "/offline/" not in read["path"]]
+    identity = Identity(manifest.notes["inputs"], FILES_READ).with_reads(own)
+    assert identity.has_source(KEYS["builder"].split()[0])
 
 
 @pytest.mark.parametrize("section", [Restore, WeightStep, Preprocess])

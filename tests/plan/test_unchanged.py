@@ -133,6 +133,33 @@ def test_arguments_count_where_tracing_is_skipped():
     assert plan_vouched(args={"shift": 1.0}).reason == "args changed"
 
 
+def test_what_a_vouched_builder_finds_for_itself(project):
+    builder = """
+    import scale, tensorflow as tf
+    try:
+        from local import GAIN
+    except ImportError:
+        GAIN = 1
+    def build(**terms):
+        first, second = terms.values()
+        return scale.build(GAIN * (first - second) + float(tf.io.gfile.GFile("weight.txt").read()))
+    """
+    write(project, {"b.py": builder, "scale.py": SCALE})
+    again = functools.partial(export, "b.py:build", "out/b", depends_on=[], verify="none")
+    again(args={"a": 3, "b": 1})
+    again = functools.partial(again, args={"a": 3, "b": 1}, dry_run=True)
+    assert again().status == "unchanged"
+    assert again(args={"b": 1, "a": 3}).reason == "order of args changed"
+    write(project, {"weight.txt": "3"})
+    assert again().reason == "weight.txt changed"
+    write(project, {"weight.txt": "2", "local.py": "GAIN = 5"})
+    assert again().reason == "import local changed"
+    assert answer(again(dry_run=False).path) == 5 * (3 - 1) + 2
+    VersionStore("out/b").rollback()
+    assert again(dry_run=False).status == "held"
+    assert answer(again(args={"b": 1, "a": 3}, dry_run=False).path) == 5 * (1 - 3) + 2
+
+
 def test_a_builder_is_judged_by_what_comes_out(project):
     with (project / "reader.py").open("a") as file:
         file.write("# A comment.\n")

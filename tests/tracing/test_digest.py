@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 
+from export_pipeline.inspection.difference import diff_models
 from export_pipeline.transforms.tracing.digest import digests
 from export_pipeline.transforms.tracing.save import save_traced
 from tests.tracing import cases
@@ -65,6 +66,16 @@ def test_another_process_with_other_generated_names_gets_the_same_digest(origina
     done = subprocess.run([sys.executable, "-c", code], env=env, cwd=root, capture_output=True)
 
     assert done.stdout.decode().strip() == original.whole, done.stderr.decode()
+
+
+def test_diff_sees_what_the_digest_sees(tmp_path):
+    def saved(name, **change):
+        return str(save_traced(build(**change), tmp_path / name).model.folder)
+
+    first = saved("first")
+    assert not diff_models(first, saved("again"))["graph"]
+    for name in ("constant", "swap", "limit"):
+        assert diff_models(first, saved(name, **{name: CHANGES[name]}))["graph"], name
 
 
 def test_the_digests_that_stored_holds_are_matched_by(original):

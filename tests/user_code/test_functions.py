@@ -59,7 +59,7 @@ def test_stale_bytecode_is_never_run(tmp_path):
         ("def build(:", {}, r"Importing(.|\n)*SyntaxError"),
         ("import no_such_library", {}, "No module named 'no_such_library'"),
         ("def build():\n  raise SystemExit(0)", {}, "SystemExit"),
-        ("def built(): pass", {}, "no function build. Did you mean built"),
+        ("def built(): pass", {}, "no function build. Did you mean 'built'"),
         ("build = 3", {}, "Name a function"),
         ("def build(size): pass", {"width": 1}, "`args` do not fit"),
     ],

@@ -5,7 +5,6 @@ told whether two graphs are the same, their digests differ.
 """
 
 import hashlib
-import json
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -19,13 +18,16 @@ from export_pipeline.transforms.checkpoint.reader import Checkpoint
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.graph.program import Program
+from export_pipeline.transforms.hashing import file_digest, json_digest, text_digest
 from export_pipeline.transforms.savedmodel.model import SavedModel
 
-# These hold generated names, and decide nothing about the answers.
-_IGNORED = frozenset(
+# These hold generated names, and decide nothing about the answers. `diff` leaves them out too.
+# Stored holds are matched by the digests, so the set cannot change.
+GENERATED_ATTRIBUTES = frozenset(
     {"_class", "_gradient_op_type", "_user_specified_name", "metadata", "api_implements"}
     | {"forward_function_name", "backward_function_name", "_original_func_name", "_XlaScope"}
     | {"config_proto", "_construction_context", "_acd_function_control_output"}
+    | {"shared_name", "debug_name"}
 )
 _TABLE_KEYS, _TABLE_VALUES = "-keys", "-values"
 
@@ -45,7 +47,7 @@ def digests(
     """
     if stored is None and (checkpoint := model.checkpoint):
         stored = {key: stored_digest(checkpoint, key) for key in checkpoint.tensors}
-    assets = [_file(model, asset.filename) for asset in model.assets]
+    assets = [file_digest(model.folder / "assets" / asset.filename) for asset in model.assets]
     # Restoring says which stored tensor each variable gets; saving only adds generated names.
     restore = Ref.parse(model.meta_graph.saver_def.restore_op_name).node
     hasher = _GraphHasher(model.program, [restore, *model.serving_reach().top], with_names)
@@ -61,7 +63,7 @@ def digests(
     objects = model.meta_graph.object_graph_def.nodes
     trainable = [node.variable.trainable for node in objects if node.HasField("variable")]
     graph = [hasher.top(), signatures, fed, trainable]
-    return Digests(_hash([graph, stored, assets]), _hash([stored, sorted(set(assets))]))
+    return Digests(json_digest([graph, stored, assets]), json_digest([stored, sorted(set(assets))]))
 
 
 class _GraphHasher:
@@ -89,7 +91,7 @@ class _GraphHasher:
             parts.append([argument.type for argument in function.signature.input_arg])
             parts.append(sorted(index[name] for name in function.control_ret.values()))
             parts.append(self._attributes(function.attr))
-        return _hash(parts)
+        return json_digest(parts)
 
     def _node(self, body: Body, node: NodeDef, index: dict[str, int]) -> list[Any]:
         # Long numbers in the names of a function's nodes are counters of this process.
@@ -104,8 +106,7 @@ class _GraphHasher:
         ]
 
     def _attributes(self, attrs: Any, shared_name: bytes | None = None) -> dict[str, Any]:
-        skipped = _IGNORED | {"shared_name", "debug_name"}
-        found = {key: self._value(attrs[key]) for key in sorted(attrs) if key not in skipped}
+        found = {k: self._value(attrs[k]) for k in sorted(attrs) if k not in GENERATED_ATTRIBUTES}
         if shared_name:
             found["shared"] = self._shared_names.setdefault(shared_name, len(self._shared_names))
         return found
@@ -113,7 +114,7 @@ class _GraphHasher:
     def _value(self, value: AttrValue) -> Any:
         if functions := [value.func] if value.HasField("func") else value.list.func:
             return [(self._function(f.name), self._attributes(f.attr)) for f in functions]
-        return hashlib.sha256(value.SerializeToString(deterministic=True)).hexdigest()
+        return text_digest(value.SerializeToString(deterministic=True))
 
     def _function(self, name: str) -> str:
         if name in self._program.functions and name not in self._functions:
@@ -148,12 +149,3 @@ def _values(checkpoint: Checkpoint, key: str) -> Iterable[np.ndarray]:
         # A mutable table is saved in an order that differs from one process to the next.
         return [checkpoint.read(key)[np.argsort(checkpoint.read(keys.key), kind="stable")]]
     return checkpoint.chunks(key)
-
-
-def _file(model: SavedModel, name: str) -> str:
-    with (model.folder / "assets" / name).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _hash(parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

@@ -1,7 +1,6 @@
 """Imports and calls users' functions, and tells of their failures in their own frames."""
 
 import contextlib
-import difflib
 import functools
 import importlib
 import importlib.util
@@ -18,6 +17,9 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.text import suggestion
+
+_NOT_USERS = re.compile("__autograph_generated|/(site|dist)-packages/")
 
 _made_by_builders: list[object] = []
 """Kept alive, for builders that return `Model().serve` or a loaded model's signature alone."""
@@ -33,8 +35,7 @@ def load_function(name: str) -> Callable[..., Any]:
     for attribute in attributes.split("."):
         if not hasattr(found, attribute):
             functions = [n for n, _ in inspect.getmembers(found, callable) if n[0] != "_"]
-            close = difflib.get_close_matches(attribute, functions, n=1)
-            hint = f"Did you mean {close[0]}?" if close else "Check the name after the colon."
+            hint = suggestion(attribute, functions, "Check the name after the colon.")
             raise ExportError(f"{home} has no function {attributes}. {hint}")
         found = getattr(found, attribute)
     if not callable(found):
@@ -88,7 +89,7 @@ def local_modules() -> list[str]:
 
 def is_users(file: str) -> bool:
     """Whether a source file is the user's, rather than ours, a library's or generated."""
-    return not (file.startswith(("<", *_library_folders())) or "__autograph_generated" in file)
+    return not (file.startswith(("<", *_library_folders())) or _NOT_USERS.search(file))
 
 
 @functools.cache
@@ -150,16 +151,19 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _search_first(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
+    sys.path.insert(0, str(folder))
     if _UsersModules not in sys.meta_path:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _UsersModules)
-        sys.addaudithook(_note_run)
+    _note_runs()
 
 
-def _note_run(event: str, args: tuple[Any, ...]) -> None:
-    if event == "exec" and isinstance(args[0], CodeType):
-        _files_run.add(args[0].co_filename)
+@functools.cache
+def _note_runs() -> None:
+    def note(event: str, args: tuple[Any, ...]) -> None:
+        if event == "exec" and isinstance(args[0], CodeType):
+            _files_run.add(args[0].co_filename)
+
+    sys.addaudithook(note)
 
 
 class _FromSource(SourceFileLoader):

@@ -1,0 +1,1 @@
+"""What a builder or a preprocessing function read, and whether all of it is still the same."""
