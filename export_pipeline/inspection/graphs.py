@@ -16,6 +16,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from export_pipeline.inspection.contents import Contents
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Body, Ref
+from export_pipeline.transforms.hashing import file_digest
 from export_pipeline.transforms.savedmodel.endpoints import endpoints
 from export_pipeline.transforms.tracing.digest import GENERATED_ATTRIBUTES
 from export_pipeline.transforms.weights.names import in_natural_order
@@ -31,8 +32,10 @@ _MOST_VALUES_SHOWN = 6
 
 def graph_changes(a: Contents, b: Contents, pairs: Mapping[str, str]) -> Iterator[str]:
     """A sentence for each difference. `pairs` gives B's checkpoint key for each of A's."""
-    old = _Graph(a, {node: pairs.get(key, key) for node, key in a.variables.items()})
-    new = _Graph(b, b.variables)
+    old = _Graph(
+        a, {node: pairs.get(key, key) for node, key in a.variables.items()}, _renamed(a, b)
+    )
+    new = _Graph(b, b.variables, {})
     if not (a.saved_model and b.saved_model):
         yield from _changes("The graph", old.whole(), new.whole())
     else:
@@ -52,6 +55,13 @@ def graph_changes(a: Contents, b: Contents, pairs: Mapping[str, str]) -> Iterato
         yield f"Ops were pinned to {before}, and are pinned to {after}."
 
 
+def _renamed(a: Contents, b: Contents) -> dict[str, str]:
+    """B's name for each asset that has only changed its name, as a temporary file does."""
+    new = {file_digest(b.assets[name]): name for name in b.assets.keys() - a.assets.keys()}
+    gone = a.assets.keys() - b.assets.keys()
+    return {name: new.get(file_digest(a.assets[name]), name) for name in gone}
+
+
 class _Walk:
     """A digest, and the nodes behind it by what each does on its own."""
 
@@ -65,15 +75,17 @@ class _Walk:
 
 
 class _Graph:
-    def __init__(self, contents: Contents, variables: Mapping[str, str]) -> None:
+    def __init__(
+        self, contents: Contents, variables: Mapping[str, str], renamed: Mapping[str, str]
+    ) -> None:
         assert contents.program
-        self._program, self._model, self._variables = (
-            contents.program,
-            contents.saved_model,
-            variables,
-        )
+        self._program, self._model = contents.program, contents.saved_model
+        self._variables = variables
         assets = self._model.assets if self._model else []
-        self._assets = {Ref.parse(asset.tensor_info.name).node: asset.filename for asset in assets}
+        self._assets = {
+            Ref.parse(asset.tensor_info.name).node: renamed.get(asset.filename, asset.filename)
+            for asset in assets
+        }
 
     def whole(self) -> _Walk:
         """All of a TF1 checkpoint's graph but its savers, which hold the names of files."""

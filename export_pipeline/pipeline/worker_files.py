@@ -53,8 +53,7 @@ class WorkerFiles:
         self._before = self._files_made()
         self._download_uploads(with_code=with_code)
         work = _moved(self._job.work, lambda path: self._root / path)
-        work = replace(work, settings=self._job.inputs.settings.map_locations(self._local))
-        return work
+        return replace(work, settings=self._job.inputs.settings.map_locations(self._local))
 
     def result(self) -> Path:
         """The folder to publish, and nothing else."""

@@ -149,8 +149,8 @@ def test_a_checkpoint(project):
 
 def test_what_the_function_writes_is_no_input(project):
     made = project(
-        "folder = tempfile.mkdtemp(); state = tf.train.Checkpoint(w=tf.Variable(np.random.rand())); "
-        "state.read(state.write(folder + '/c')); state.read(state.write('kept/c')); "
+        "tmp = tempfile.mkdtemp(); state = tf.train.Checkpoint(w=tf.Variable(np.random.rand())); "
+        "state.read(state.write(tmp + '/c')); state.read(state.write('kept/c')); "
         "os.makedirs('logs', exist_ok=True); open('logs/l', 'a').write('x'); open('logs/l').read()"
     )
     before = made.call()
