@@ -35,7 +35,7 @@ class CachedAnalysis:
         encoding: str | None = None,
     ) -> None:
         self._import_path = import_path
-        self._decisive = _decisive(preprocess, import_path) | (
+        self._decisive: dict[str, Any] = _decisive(preprocess, import_path) | (
             {"encoding": encoding} if encoding else {}
         )
         self._home = storage.join(output, FOLDER, json_digest(self._decisive)[:32])
