@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from export_pipeline.storage import glob, is_remote
+from export_pipeline.storage import is_remote
 from export_pipeline.storage.listing import WILDCARD
 from export_pipeline.transforms.sources.checkpoint import PART, STATE_FILE
 
@@ -51,10 +51,6 @@ def is_glob(location: str) -> bool:
     return any(
         WILDCARD.search(part.name) and not exists(str(part)) for part in (path, *path.parents)
     )
-
-
-def matches(pattern: str) -> list[str]:
-    return glob(pattern)
 
 
 def as_sources(found: list[str]) -> list[str]:

@@ -115,7 +115,8 @@ class Inputs:
 
     def _hold(self, location: str, files: Iterable[Path]) -> None:
         """Holds that users have stored also count some files around a model. Never change which."""
-        self._held.setdefault(location, {}).update(_stamped(files))
+        if not (storage.is_remote(location) and location in self._held):  # Its first use decides.
+            self._held.setdefault(location, {}).update(_stamped(files))
 
     def _plain(self, location: str) -> Location:
         return self._add(location, FILES, location, _files(location))

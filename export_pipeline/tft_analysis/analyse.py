@@ -83,6 +83,7 @@ class _Analyst:
                 "export_pipeline.tft_analysis.job:analyse",
                 *(
                     export.preprocess,
+                    cached.data_files,
                     export.encoding,
                     Path(scratch),
                     self.output,

@@ -35,7 +35,10 @@ class CachedAnalysis:
         encoding: str | None = None,
     ) -> None:
         self._import_path = import_path
-        self._decisive: dict[str, Any] = _decisive(preprocess, import_path) | (
+        data = storage.files_at(preprocess.data or "")
+        self.data_files = [str(file) for file in data]
+        """Those that the key counts. A shard that appears later is left for the next run."""
+        self._decisive: dict[str, Any] = _decisive(preprocess, data, import_path) | (
             {"encoding": encoding} if encoding else {}
         )
         self._home = storage.join(output, FOLDER, json_digest(self._decisive)[:32])
@@ -80,7 +83,9 @@ class CachedAnalysis:
         return record
 
 
-def _decisive(preprocess: Preprocess, import_path: Sequence[str]) -> dict[str, Any]:
+def _decisive(
+    preprocess: Preprocess, data: list[Path], import_path: Sequence[str]
+) -> dict[str, Any]:
     function, schema = FunctionName(preprocess.fn or ""), preprocess.schema_
     return {
         "function": function,
@@ -88,7 +93,7 @@ def _decisive(preprocess: Preprocess, import_path: Sequence[str]) -> dict[str, A
         "code": storage.content_ids(function.module)
         if function.is_file
         else [str(Path.cwd()), *import_path],
-        "data": storage.content_ids(preprocess.data or ""),
+        "data": storage.content_ids(preprocess.data or "", data),
         "schema": storage.content_ids(schema) if isinstance(schema, str) else schema,
         "libraries": [export_pipeline.__version__, *map(importlib.metadata.version, _LIBRARIES)],
     }

@@ -18,7 +18,6 @@ from tensorflow_transform.beam.tft_beam_io.transform_fn_io import WriteTransform
 from tensorflow_transform.tf_metadata import metadata_io
 
 from export_pipeline import storage
-from export_pipeline.config import paths
 from export_pipeline.config.fields import FunctionName
 from export_pipeline.config.settings import Preprocess
 from export_pipeline.failures import root_cause
@@ -41,6 +40,7 @@ _ORIGIN = b"export_pipeline.origin"
 
 def analyse(
     preprocess: Preprocess,
+    data_files: Sequence[str],
     encoding: str | None,
     scratch: Path,
     output: str,
@@ -48,8 +48,11 @@ def analyse(
 ) -> tuple[Path, list[Read]]:
     """Returns a tf.Transform output in `scratch`, and what its function read."""
     data = str(preprocess.data)
-    local = preprocess.map_locations(lambda location: str(storage.fetch(location, scratch)))
+    chosen = {data: [storage.path_at(file) for file in data_files]}
+    local = preprocess.map_locations(lambda at: str(storage.fetch(at, scratch, chosen.get(at))))
     files = _data_files(str(local.data))
+    if not storage.is_remote(data):
+        files = list(filter(set(chosen[data]).__contains__, files))
     name = FunctionName(str(local.fn))
     watch = Watch(name)
     with watch.watching():
@@ -80,8 +83,8 @@ def analyse(
 def _data_files(pattern: str) -> list[Path]:
     """The matches of a glob, or what a folder holds but for markers such as Spark's _SUCCESS."""
     files: list[Path] = []
-    for path in map(Path, paths.matches(pattern)):
-        inside = paths.matches(str(path / "**" / "*")) if path.is_dir() else []
+    for path in map(Path, storage.glob(pattern)):
+        inside = storage.glob(str(path / "**" / "*")) if path.is_dir() else []
         files += [file for file in map(Path, inside) if not file.name.startswith("_")] or [path]
     return [file for file in files if file.is_file() and file.stat().st_size]
 
