@@ -20,7 +20,6 @@ from tensorflow_transform.tf_metadata import metadata_io
 from export_pipeline import storage
 from export_pipeline.config.fields import FunctionName
 from export_pipeline.config.settings import Preprocess
-from export_pipeline.failures import root_cause
 from export_pipeline.reads.record import Read
 from export_pipeline.reads.watch import Watch
 from export_pipeline.runners import Runner
@@ -28,7 +27,7 @@ from export_pipeline.tft_analysis import cache, schemas
 from export_pipeline.tft_analysis.columns import Column, infer_columns
 from export_pipeline.tft_analysis.function import PreprocessingFunction
 from export_pipeline.tft_analysis.shards import write_shards
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.errors import ExportError, brief
 from export_pipeline.transforms.progress import Progress
 from export_pipeline.transforms.samples.formats import open_table
 from export_pipeline.transforms.samples.table import Table
@@ -121,7 +120,7 @@ def _run(
             raise
         except Exception as error:  # Runners wrap what went wrong in types of their own.
             where = f" on {runner.name}" if elsewhere else ""
-            raise ExportError(f"The analysis failed{where}: {root_cause(error)}") from error
+            raise ExportError(f"The analysis failed{where}: {brief(error)}") from error
         result = storage.join(staging, "transform")
         if elsewhere and not storage.is_remote(staging):
             storage.upload(Path(result), result := str(scratch / "transform"))
