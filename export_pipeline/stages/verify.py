@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from export_pipeline.config.settings import Settings
 from export_pipeline.stages import formats
 from export_pipeline.stages.port import needs_samples
+from export_pipeline.stages.warmup import warm_up, warm_up_failure
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import Refused
 from export_pipeline.transforms.gate.check import Live, Trial, check
@@ -14,11 +14,6 @@ from export_pipeline.transforms.gate.report import Report
 from export_pipeline.transforms.precision.blame import blame
 from export_pipeline.transforms.precision.detect import precision_of
 from export_pipeline.transforms.precisions import precision_named
-from export_pipeline.transforms.runtime import warmup
-from export_pipeline.transforms.runtime.call import Call
-from export_pipeline.transforms.runtime.loaders import LoaderError
-from export_pipeline.transforms.runtime.runner import session_config
-from export_pipeline.transforms.samples.calls import plan_calls
 from export_pipeline.transforms.savedmodel.model import SavedModel
 
 _MOST_FAILURES_SHOWN = 8
@@ -36,8 +31,8 @@ def verify(work: Work, folder: Path) -> Work:
         report = _gate(work, model)
     else:
         report = Report(settings.verify, loaders=["checkpoint"])
-    warmed = {"warmup": _warm_up(settings, work.result, report)} if is_served else {}
-    return work.with_notes(*report.warnings, gate=report.to_json() | warmed)
+    work = work.with_notes(*report.warnings, gate=report.to_json())
+    return warm_up(work) if is_served else work
 
 
 def verify_existing(work: Work, folder: Path) -> Work:
@@ -53,11 +48,9 @@ def verify_existing(work: Work, folder: Path) -> Work:
     if work.settings.verify == "none":
         return work.with_notes(gate=Report("none").to_json())
     report = _gate(work, result.folder)
-    try:
-        warmup.replay_warmup(result.folder, session_config(bool(work.settings.device)))
-    except LoaderError as error:
-        report.failures.append(f"Its warm-up requests would stop Serving's load: {error}")
-        raise _refusal(work, result.folder, report) from None
+    if failure := warm_up_failure(work):
+        report.failures.append(failure)
+        raise _refusal(work, result.folder, report)
     return work.with_notes(*report.warnings, gate=report.to_json())
 
 
@@ -145,32 +138,3 @@ def _refusal(work: Work, result: Path, report: Report) -> Refused:
     blame_notes = [{"path": path, "error": error} for path, error in blamed]
     gate = report.to_json() | {"failures": report.failures, "blame": blame_notes}
     return Refused("\n  ".join(["The gate refused the result:", *lines]), gate)
-
-
-def _warm_up(settings: Settings, result: Path, report: Report) -> list[str]:
-    """Returns the signatures that have warm-up requests."""
-    if not settings.warmup:
-        warmup.remove_warmup(result)
-        return []
-    if not settings.samples and not (result / warmup.WARMUP_FILE).exists():
-        return []
-    model = SavedModel(result)
-    calls = report.calls or _first_samples(model, settings)
-    try:
-        return warmup.write_warmup(model, calls, session_config(bool(settings.device)))
-    except LoaderError as error:
-        report.warnings.append(f"The warm-up requests were left out, as they fail: {error}")
-        return []
-
-
-def _first_samples(model: SavedModel, settings: Settings) -> list[Call]:
-    names = {name: name for name in model.signatures}
-    return plan_calls(
-        model,
-        settings.samples,
-        settings.label,
-        names,
-        probes=(),
-        rounds=1,
-        encoding=settings.encoding,
-    ).calls
