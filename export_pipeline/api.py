@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from export_pipeline.pipeline.run import report_file, run_config, run_export, write_report
+from export_pipeline.pipeline.run import run_config, run_export, write_report
 from export_pipeline.plan.job import RunOptions
 from export_pipeline.plan.result import Result, Watcher
+from export_pipeline.report.file import report_file
 from export_pipeline.storage.locations import AnyLocation
 from export_pipeline.transforms.errors import ExportError, Refused, UsageError
 
@@ -27,7 +28,7 @@ def export(
     the function itself, if it lies at the top level of a file: a child process imports it.
     """
     keys = settings | {"source": _name_of(source) if callable(source) else source}
-    run_options = RunOptions(force, dry_run, report_file(report))
+    run_options = RunOptions(force, dry_run, report_file(report, force))
     [result] = run_export(keys, model_dir, run_options, Watcher())
     write_report([result], run_options.report)
     if result.error and result.cause == "refused":
@@ -51,7 +52,7 @@ def run(
     A failed export is a result with the status `failed`. A bad config raises `ExportError`.
     """
     names = [only] if isinstance(only, str) else only
-    run_options = RunOptions(force, dry_run, report_file(report))
+    run_options = RunOptions(force, dry_run, report_file(report, force))
     results = run_config(config, names, beam_options, run_options, Watcher())
     write_report(results, run_options.report)
     return results

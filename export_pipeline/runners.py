@@ -88,7 +88,7 @@ class Runner:
             return beam.Pipeline(options=options)
         except (ValueError, ImportError) as error:
             no_dask = self.kind == "dask" and not importlib.util.find_spec("distributed")
-            hint = " Install export-pipeline[dask]." if no_dask else ""
+            hint = " In your clone, run: pip install '.[dask]'" if no_dask else ""
             raise UsageError(f"Beam's options: {str(error).rstrip('.')}.{hint}") from error
         except SystemExit:
             raise UsageError("Beam refused its options, for the reason above.") from None

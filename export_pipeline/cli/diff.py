@@ -1,7 +1,6 @@
 """`diff A B`: what differs between two models."""
 
 import argparse
-from pathlib import Path
 
 from export_pipeline.cli import terminal
 from export_pipeline.cli.inspect import model_location, refuse_missing
@@ -19,24 +18,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--label", metavar="COLUMN", help="the samples' labels, for accuracy")
     add_encoding_flag(parser)
     parser.add_argument("--report", metavar="FILE.html", help="write a page about the differences")
+    parser.add_argument("--force", action="store_true", help="let --report replace any file")
     parser.add_argument("--all", action="store_true", help="list every tensor, however many")
 
 
 def run(options: argparse.Namespace) -> int:
     from export_pipeline.cli.diff_display import print_difference
+    from export_pipeline.report.file import report_file
 
     if options.label and not options.samples:
         raise UsageError("--label names a column of the samples. Add --samples=FILE.")
     refuse_missing(options.a, options.b)
+    report = report_file(options.report, options.force)
     with terminal.progress("comparing"):
         document = run_in_child(
             "export_pipeline.inspection.difference:diff_models",
             *(options.a, options.b, options.samples, options.label, options.encoding),
         )
-    if options.report:
+    if report:
         from export_pipeline.report.page import write_diff_report
 
-        write_diff_report(document, Path(options.report).expanduser())
+        write_diff_report(document, report)
     if options.json:
         terminal.print_json(document)
     else:

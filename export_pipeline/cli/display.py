@@ -17,17 +17,20 @@ if TYPE_CHECKING:
 def add_shared_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry_run", action="store_true", help="say what would run, and why")
     parser.add_argument(
-        "--force", action="store_true", help="also export what is unchanged, or held by a rollback"
+        "--force",
+        action="store_true",
+        help="also export what is unchanged, or held by a rollback; let --report replace any file",
     )
     parser.add_argument("--report", metavar="FILE.html", help="write a page about the results")
 
 
 def show(run: Callable[..., list[Result]], options: argparse.Namespace) -> int:
     """Calls `run(run_options, watcher)`, shows the results, and returns the exit code."""
-    from export_pipeline.pipeline.run import report_file, write_report
+    from export_pipeline.pipeline.run import write_report
     from export_pipeline.plan.job import RunOptions
+    from export_pipeline.report.file import report_file
 
-    report = report_file(options.report)
+    report = report_file(options.report, options.force)
     run_options = RunOptions(options.force, options.dry_run, report)
     if terminal.stderr().is_terminal:
         with terminal.bars() as bars:

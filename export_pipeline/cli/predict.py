@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--label", metavar="COLUMN", help="the label, where all other columns make up one input"
     )
     add_encoding_flag(parser)
+    parser.add_argument("--force", action="store_true", help="replace OUTPUT, whatever it holds")
     parser.epilog = "Beam's options go after a bare --. Exit 1 if any row was rejected."
 
 
@@ -26,7 +27,7 @@ def run(options: argparse.Namespace) -> int:
     from export_pipeline.predict.launch import PredictRequest, predict_file
 
     model, rows, output = map(storage.absolute, (options.model, options.input, options.output))
-    keys = ("signature", "batch_size", "beam_options", "label", "encoding")
+    keys = ("signature", "batch_size", "beam_options", "label", "encoding", "force")
     request = PredictRequest(model, rows, output, **{key: getattr(options, key) for key in keys})
     with terminal.progress("predicting"):
         outcome = predict_file(request)

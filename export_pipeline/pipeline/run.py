@@ -79,18 +79,6 @@ def run_export(
     return _run([new_job(settings, model_dir, run_options)], model_dir, home, None, watcher)
 
 
-def report_file(path: AnyLocation | None) -> Path | None:
-    """Refuses, before any work is done, a place where the report could not be written."""
-    if path is None:
-        return None
-    file = Path(storage.absolute(path))
-    folder = next(folder for folder in file.parents if folder.exists())
-    writable = folder.is_dir() and os.access(folder, os.W_OK)
-    if storage.is_remote(path) or file.is_dir() or not writable:
-        raise UsageError(f"The report cannot be written to {path}. Name a local FILE.html.")
-    return file
-
-
 def write_report(results: Sequence[Result], file: Path | None) -> None:
     if file:
         from export_pipeline.report.page import write_run_report

@@ -1,10 +1,12 @@
 """One `predict`, from its arguments to the output file. It runs in a child process."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from export_pipeline import storage
 from export_pipeline.predict.answers import Answerer
+from export_pipeline.predict.earlier import holds_answers
 from export_pipeline.predict.inference import ServingHandler, add_inference
 from export_pipeline.predict.launch import PredictRequest, PredictResult
 from export_pipeline.predict.spool import Spool
@@ -78,13 +80,17 @@ def _prepare(request: PredictRequest, model: SavedModel, file: Path) -> tuple[Ta
     inputs = endpoints(model.signatures[name].inputs)
     if not inputs:
         raise UsageError(f"The signature {name!r} takes no inputs. Name another with --signature.")
+    outputs = endpoints(model.signatures[name].outputs)
+    if not request.force:
+        holds = partial(holds_answers, inputs=inputs, outputs=outputs)
+        storage.refuse_overwriting(request.output, "answers such as this model gives", holds)
     features = example_features(model, name)
     specs = input_specs(inputs)
     table, feeder = open_feeder(file, specs, request.label, features, request.encoding)
     batch_axes = {endpoint.shape[:1] for endpoint in inputs.values() if endpoint.shape}
     unbatched = frozenset(
         output
-        for output, endpoint in endpoints(model.signatures[name].outputs).items()
+        for output, endpoint in outputs.items()
         if endpoint.shape is not None and endpoint.shape[:1] not in {(None,), *batch_axes}
     )
     return table, Answerer(feeder, name, request.batch_size, unbatched)

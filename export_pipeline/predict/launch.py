@@ -24,6 +24,7 @@ class PredictRequest:
     beam_options: Sequence[str] = ()
     label: str | None = None
     encoding: str | None = None
+    force: bool = False
 
 
 @dataclass(frozen=True)

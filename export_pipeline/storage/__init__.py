@@ -14,6 +14,7 @@ from export_pipeline.storage.files import (
 )
 from export_pipeline.storage.listing import files_at, glob, path_at
 from export_pipeline.storage.locations import absolute, is_remote, join
+from export_pipeline.storage.overwriting import refuse_overwriting
 
 __all__ = [
     "Missing",
@@ -31,6 +32,7 @@ __all__ = [
     "join",
     "path_at",
     "read_bytes",
+    "refuse_overwriting",
     "remove_tree",
     "upload",
     "write_bytes",
