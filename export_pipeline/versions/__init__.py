@@ -3,7 +3,7 @@
 from export_pipeline.versions.ledger import Hold
 from export_pipeline.versions.manifest import Manifest
 from export_pipeline.versions.serving_config import write_models_config
-from export_pipeline.versions.store import VersionStore
+from export_pipeline.versions.store import Overtaken, VersionStore
 from export_pipeline.versions.version import Version
 
-__all__ = ["Hold", "Manifest", "Version", "VersionStore", "write_models_config"]
+__all__ = ["Hold", "Manifest", "Overtaken", "Version", "VersionStore", "write_models_config"]

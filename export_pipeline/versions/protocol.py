@@ -10,7 +10,7 @@ A dead writer's workspace is thrown away if it died before step 2, and installed
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from export_pipeline.storage import StorageError, Unreachable, join
 from export_pipeline.storage.locations import HIGHEST_VERSION, version_number
@@ -34,13 +34,22 @@ def number_taken(base: VersionFolder, number: int) -> ExportError:
     )
 
 
-def commit(base: VersionFolder, claim: Claim, wanted: int | None = None) -> int:
-    """Gives a staged version its number and installs it; or finds that a twin attempt has."""
+def commit(
+    base: VersionFolder,
+    claim: Claim,
+    wanted: int | None = None,
+    precondition: Callable[[], None] = lambda: None,
+) -> int:
+    """Gives a staged version its number and installs it; or finds that a twin attempt has.
+
+    `precondition` may raise. A rival who claims after it takes the same number, so it runs again.
+    """
     assert claim.export
     scratch = base.workspaces.path(claim.workspace)
     for turn in itertools.count():
         _require_staged(base, claim)
         used = _record_foreign_numbers(base, scratch)
+        precondition()
         fresh = max(used, default=0) + 1 if wanted is None else wanted
         if fresh > HIGHEST_VERSION:
             raise ExportError(f"{base.model_dir} has no higher number left. Use a new folder.")
@@ -81,6 +90,13 @@ def finish(base: VersionFolder, export: str, workspace: str) -> int | None:
         if settle(base, number, claim, scratch):
             return number
     return None
+
+
+def finish_rivals(base: VersionFolder, workspace: str) -> None:
+    """Installs the versions that other exports have claimed, so that they count."""
+    for task in base.workspaces.tasks() - {task_of(workspace), ""}:
+        if not task.startswith(_PRUNING):
+            finish(base, task, workspace)
 
 
 def remove(base: VersionFolder, number: int, name: str) -> None:

@@ -1,9 +1,11 @@
 """The versions of one model."""
 
+import contextlib
 import os
 import uuid
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from export_pipeline.storage import absolute, is_remote, join
 from export_pipeline.storage.local import DISK, sync
@@ -14,9 +16,17 @@ from export_pipeline.versions import protocol, rollbacks
 from export_pipeline.versions.folders import TAKEN, version_folder
 from export_pipeline.versions.ledger import RECORDS, Claim, Hold, short_name
 from export_pipeline.versions.manifest import Manifest
+from export_pipeline.versions.serving_entries import STABLE, ServingEntries
 from export_pipeline.versions.staging import stage_folder, stage_version
 from export_pipeline.versions.version import Version, changed_files, read_version
 from export_pipeline.versions.workspaces import LocalWorkspaces, task_of, without_workspace_paths
+
+Expected = int | Literal["any"] | None
+"""The number of the version that must be live; None if there must be none."""
+
+
+class Overtaken(ExportError):
+    """Another version has become live since the checks were made. Nothing was published."""
 
 
 class VersionStore:
@@ -42,6 +52,14 @@ class VersionStore:
     def newest(self) -> Version | None:
         """The version that a server would load, whatever its state."""
         return next(filter(None, map(self._visible, reversed(self._base.numbered()))), None)
+
+    def live(self) -> Version | None:
+        """The version labelled `stable` in `models.config`, else the newest, whatever its state."""
+        stable = None
+        with contextlib.suppress(ExportError):  # Publishing warns of a config that cannot be read.
+            stable = ServingEntries.read(self.model_dir).labels.get(STABLE)
+        labelled = [found for found in self._base.numbered() if found[0] == stable]
+        return (self._visible(labelled[-1]) if labelled else None) or self.newest()
 
     def check(self, version: Version, *, thorough: bool = False) -> list[str]:
         """All that is wrong with a version's files. Without a manifest, only names are checked.
@@ -72,12 +90,19 @@ class VersionStore:
         )
 
     def publish(
-        self, folder: Path, manifest: Manifest, export_id: str, number: int | None = None
+        self,
+        folder: Path,
+        manifest: Manifest,
+        export_id: str,
+        number: int | None = None,
+        *,
+        if_live: Expected = "any",
     ) -> Version:
         """Makes `folder` the next version, or version `number`: all of it or nothing.
 
         Calls with one `export_id` publish once between them, and all return that version. Files
         may be hard-linked, so afterwards they can be deleted but must not be rewritten.
+        Raises `Overtaken` if the live version is no longer number `if_live`.
         """
         export, published = short_name(export_id), None
         with without_workspace_paths():
@@ -85,7 +110,7 @@ class VersionStore:
             if not is_remote(self.model_dir) and not os.path.lexists(self.model_dir):
                 published = self._publish_first(folder, manifest, export, number)
             if published is None:
-                published = self._publish(folder, manifest, export, number)
+                published = self._publish(folder, manifest, export, number, if_live)
         version = self._read(published, str(published))
         # It may have been pruned already.
         return version if version.manifest else replace(version, manifest=manifest)
@@ -164,7 +189,14 @@ class VersionStore:
                         if dead:
                             beside.remove(name)
 
-    def _publish(self, folder: Path, manifest: Manifest, export: str, number: int | None) -> int:
+    def _publish(
+        self,
+        folder: Path,
+        manifest: Manifest,
+        export: str,
+        number: int | None,
+        if_live: Expected = "any",
+    ) -> int:
         with self._base.workspaces.open(export) as workspace:
             earlier = protocol.finish(self._base, export, workspace)
             if earlier is not None:
@@ -175,7 +207,25 @@ class VersionStore:
                 tags=stage_folder(self._base, workspace, folder, manifest),
                 source_key=manifest.source_key,
             )
-            return protocol.commit(self._base, claim, number)
+            try:
+                return protocol.commit(
+                    self._base, claim, number, lambda: self._require_live(if_live, workspace)
+                )
+            except Overtaken:
+                if (twin := protocol.finish(self._base, export, workspace)) is None:
+                    raise
+                return twin
+
+    def _require_live(self, expected: Expected, workspace: str) -> None:
+        if expected == "any":
+            return
+        protocol.finish_rivals(self._base, workspace)
+        live = self.live()
+        if live and live.number != expected:
+            raise Overtaken(
+                f"Version {live.number} of {self.model_dir} went live while this export was being "
+                "checked, so nothing was published. Run again."
+            )
 
     def _publish_first(
         self, folder: Path, manifest: Manifest, export: str, number: int | None

@@ -22,6 +22,14 @@ def model_files(label):
     }
 
 
+def labelled(**labels):
+    return " ".join(f'version_labels {{ key: "{k}" value: {n} }}' for k, n in labels.items())
+
+
+def pinned(*numbers):
+    return f"model_version_policy {{ specific {{ versions: {list(numbers)} }} }}"
+
+
 @dataclass
 class Site:
     model_dir: str
@@ -42,10 +50,10 @@ class Site:
             (folder / name).write_bytes(data)
         return folder
 
-    def publish(self, label, *, export_id=None, number=None, files=None, **manifest):
+    def publish(self, label, *, export_id=None, number=None, files=None, if_live="any", **manifest):
         manifest = Manifest(**{"key": label, "source_key": label} | manifest)
         folder = self.folder(files or model_files(label))
-        return self.store.publish(folder, manifest, export_id or label, number)
+        return self.store.publish(folder, manifest, export_id or label, number, if_live=if_live)
 
     def publish_each(self, labels):
         return [self.publish(label).number for label in labels]
@@ -56,6 +64,15 @@ class Site:
     def write_foreign(self, name):
         for file, data in model_files(name).items():
             self.write(f"{name}/{file}", data)
+
+    @property
+    def config(self):
+        return f"{self.model_dir.rpartition('/')[0]}/models.config"
+
+    def configure(self, rest, *, name="model", base_path=None):
+        """Writes a models.config with one entry."""
+        entry = f'name: "{name}" base_path: "{base_path or self.model_dir}" {rest}'
+        storage.write_bytes(self.config, f"model_config_list {{ config {{ {entry} }} }}".encode())
 
     def delete(self, name):
         self.backend.delete(f"{self.model_dir}/{name}")
