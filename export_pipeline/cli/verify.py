@@ -11,7 +11,7 @@ HELP = "Check that a model answers as its source does, and publish nothing."
 
 _KEYS = (
     *("samples", "label", "encoding", "max_error", "min_agreement", "max_accuracy_drop", "verify"),
-    *("precision", "signatures", "args", "device", "timeout", "trust_lambda_layers"),
+    *("precision", "signatures", "args", "device", "server", "timeout", "trust_lambda_layers"),
 )
 
 

@@ -11,8 +11,9 @@ from export_pipeline.transforms.precisions import PRECISIONS
 
 _PREFIX = "setting_"
 _LISTS = ("depends_on", "keep_float32")
-_STRUCTURED = ("args", "signatures", "weights", "preprocess")
+_STRUCTURED = ("args", "signatures", "weights", "preprocess", "server")
 _MAPS_TOO = ("samples", "max_error", "min_agreement")
+_THIRD_STATES = {"warmup": "samples"}
 _CHOICES = {
     "precision": tuple(PRECISIONS),
     "verify": get_args(values.Verify),
@@ -38,7 +39,7 @@ def add_setting_flags(parser: argparse.ArgumentParser, keys: Iterable[str] | Non
         text = fields[key].description or ""
         if key in _CHOICES:
             text += f" One of {', '.join(_CHOICES[key])}."
-        if fields[key].annotation is bool:
+        if fields[key].annotation is bool or key in _THIRD_STATES:
             _add_switch(group, key, text)
             continue
         group.add_argument(
@@ -68,6 +69,8 @@ def _add_switch(group: Any, key: str, text: str) -> None:
     common = {"dest": _PREFIX + key, "action": "store_const", "default": argparse.SUPPRESS}
     group.add_argument(f"--{key}", const=True, help=f"{text} Off: --no{key}.", **common)
     add_absl_forms(group, key, _PREFIX + key)
+    if word := _THIRD_STATES.get(key):
+        group.add_argument(f"--{key}={word}", const=word, help=argparse.SUPPRESS, **common)
 
 
 def settings_in(namespace: argparse.Namespace) -> dict[str, Any]:

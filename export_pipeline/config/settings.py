@@ -48,6 +48,13 @@ class Preprocess(Section):
         return self
 
 
+class Server(Section):
+    """How TensorFlow Serving is started."""
+
+    xla: bool = Field(default=False, description="With --xla_cpu_compilation_enabled.")
+    batching: bool = Field(default=False, description="With --enable_batching.")
+
+
 class Settings(Section):
     """One export."""
 
@@ -111,8 +118,13 @@ class Settings(Section):
         None, description="How many versions to keep after publishing. Default: all."
     )
     timeout: values.Seconds | None = Field(None, description="Seconds that one export may take.")
-    warmup: bool = Field(
-        True, description="Store sample rows in the model as warm-up requests. Default: true."
+    warmup: values.WarmupField = Field(
+        True,
+        description="Store made-up warm-up requests in the samples' shapes (the default), or with "
+        "`samples` real rows.",
+    )
+    server: Server = Field(
+        Server(), description="How the server is started. Default: {xla: false, batching: false}."
     )
     trust_lambda_layers: bool = Field(
         False, description="Run the Python bytecode of Lambda layers in a Keras file."
@@ -163,6 +175,8 @@ def idle_keys(given: Mapping[str, Any]) -> dict[str, str]:
         idle["weights"] = "change a model, and there is no `source`"
     if given.get("label") and not given.get("samples"):
         idle["label"] = "names a column of `samples`, and there are none"
+    if given.get("warmup") == "samples" and not given.get("samples"):
+        idle["warmup"] = "is to hold rows of `samples`, and there are none"
     if given.get("max_accuracy_drop") is not None and ("label" in idle or not given.get("label")):
         idle["max_accuracy_drop"] = "needs `samples` and their `label`"
     return idle

@@ -6,7 +6,15 @@ import unicodedata
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WithJsonSchema,
+    WrapValidator,
+)
 
 from export_pipeline.transforms.precisions import PRECISIONS
 from export_pipeline.transforms.text import suggestion
@@ -97,6 +105,13 @@ def known_encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
+def _warmup(value: Any, read: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return read(value)
+    except ValidationError:
+        raise ValueError(f"{value!r} is not known. Write true, false or samples") from None
+
+
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple | Mapping) else [value]
 
@@ -115,6 +130,7 @@ ColumnTypeField = Annotated[
         {"int": "int64", "float": "float32", "str": "string", "text": "string"},
     ),
 ]
+WarmupField = Annotated[bool | Literal["samples"], WrapValidator(_warmup)]
 NameField = Annotated[str, AfterValidator(_name)]
 DeviceField = Annotated[str, AfterValidator(_device)]
 EncodingField = Annotated[str, AfterValidator(known_encoding)]

@@ -57,9 +57,9 @@ def _traced(settings: Settings, scratch: Path) -> Work:
 
 
 def _recorded(version: Path | None) -> dict[str, Any]:
-    """What one of our versions knows and its files do not: renamings, devices, and `auto`."""
+    """What one of our versions knows and its files do not: renamings, its server, and `auto`."""
     if not (manifest := version and manifest_in(version)):
         return {}
-    known = {key: manifest.settings.get(key) for key in ("signatures", "device")}
+    known = {key: manifest.settings.get(key) for key in ("signatures", "device", "server")}
     known["precision"] = "auto" if manifest.precision == "auto" else None
     return {key: value for key, value in known.items() if value}

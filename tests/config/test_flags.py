@@ -4,6 +4,7 @@ import pytest
 
 from export_pipeline.config.flags import add_setting_flags, settings_in
 from export_pipeline.config.loading import settings_from
+from export_pipeline.transforms.errors import UsageError
 
 
 def parse(*arguments):
@@ -27,6 +28,8 @@ def parse(*arguments):
         (["--strip_control_dependencies=True"], "strip_control_dependencies", True),
         (["--warmup=false"], "warmup", False),
         (["--nowarmup"], "warmup", False),
+        (["--warmup"], "warmup", True),
+        (["--server={xla: true}"], "server", {"xla": True}),
         (["--keep_float32=a,b", "--keep_float32=c"], "keep_float32", ["a,b", "c"]),
         (["--depends_on="], "depends_on", []),
         (["--args={n: 2, s: x}"], "args", {"n": 2, "s": "x"}),
@@ -39,3 +42,11 @@ def test_a_flag_sets_its_key_and_no_other(flags, key, value):
         "source": "a.b:c",
         key: value,
     }
+
+
+def test_warm_up_takes_real_rows_only_when_asked_and_given_some():
+    assert parse("--warmup=samples", "--samples=rows.csv").warmup == "samples"
+    with pytest.raises(UsageError, match="rows of `samples`"):
+        parse("--warmup=samples")
+    with pytest.raises(UsageError, match="true, false or samples"):
+        settings_from({"name": "m", "source": "a.b:c", "warmup": "real"}, "/here")
