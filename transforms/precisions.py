@@ -13,10 +13,12 @@ class Precision:
     max_error: float
     """The gate's default limit."""
     spellings: tuple[str, ...] = ()
+    typical_error: float = 0.1
+    """The most that a column of values may be off on average, as a share of its spread."""
+    min_agreement: float = 0.99
+    """The gate's default limit, where the precision changes."""
     compute: str = "float32"
     """The type that matmuls and convolutions run in."""
-    needs_samples: bool = False
-    """Whether generated inputs cannot show the harm that it does."""
     formats: tuple[str, ...] = ("savedmodel",)
 
     @property
@@ -28,6 +30,11 @@ class Precision:
         return self.compute != "float32"
 
     @property
+    def needs_samples(self) -> bool:
+        """Whether the harm that it does depends too much on the inputs for made-up ones to show."""
+        return self.is_mixed or self.storage in (None, "int8")
+
+    @property
     def is_searched(self) -> bool:
         return self.storage is None
 
@@ -35,14 +42,23 @@ class Precision:
 _TRAINABLE = ("savedmodel", "keras")
 _TABLE = (
     Precision(
-        "float32", "float32", 1e-5, ("fp32", "f32", "single"), formats=(*_TRAINABLE, "checkpoint")
+        "float32",
+        "float32",
+        1e-5,
+        ("fp32", "f32", "single"),
+        typical_error=0.01,
+        formats=(*_TRAINABLE, "checkpoint"),
     ),
-    Precision("float16", "float16", 0.01, ("fp16", "f16", "half")),
+    Precision("float16", "float16", 0.01, ("fp16", "f16", "half"), typical_error=0.03),
     Precision("bfloat16", "bfloat16", 0.05, ("bf16",)),
-    Precision("int8", "int8", 0.1, ("i8",), needs_samples=True),
-    Precision("mixed_float16", "float16", 0.05, ("mixed_fp16",), "float16", formats=_TRAINABLE),
-    Precision("mixed_bfloat16", "bfloat16", 0.05, ("mixed_bf16",), "bfloat16", formats=_TRAINABLE),
-    Precision("auto", None, 0.01, needs_samples=True),
+    Precision("int8", "int8", 0.1, ("i8",)),
+    Precision(
+        "mixed_float16", "float16", 0.05, ("mixed_fp16",), compute="float16", formats=_TRAINABLE
+    ),
+    Precision(
+        "mixed_bfloat16", "bfloat16", 0.05, ("mixed_bf16",), compute="bfloat16", formats=_TRAINABLE
+    ),
+    Precision("auto", None, 0.01, typical_error=0.03),
 )
 PRECISIONS = {precision.name: precision for precision in _TABLE}
 """Where a model holds several types, it counts as the last of them that is listed here."""

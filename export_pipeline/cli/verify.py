@@ -12,6 +12,7 @@ HELP = "Check that a model answers as its source does, and publish nothing."
 _KEYS = (
     *("samples", "label", "encoding", "max_error", "min_agreement", "max_accuracy_drop", "verify"),
     *("precision", "signatures", "args", "device", "server", "timeout", "trust_lambda_layers"),
+    "outputs",
 )
 
 

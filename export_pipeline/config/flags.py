@@ -11,7 +11,7 @@ from export_pipeline.transforms.precisions import PRECISIONS
 
 _PREFIX = "setting_"
 _LISTS = ("depends_on", "keep_float32")
-_STRUCTURED = ("args", "signatures", "weights", "preprocess", "server")
+_STRUCTURED = ("args", "outputs", "signatures", "weights", "preprocess", "server")
 _MAPS_TOO = ("samples", "max_error", "min_agreement")
 _THIRD_STATES = {"warmup": "samples"}
 _CHOICES = {

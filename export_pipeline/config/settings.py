@@ -90,6 +90,11 @@ class Settings(Section):
     encoding: values.EncodingField | None = Field(
         None, description="Of text files of rows that have no byte-order mark. Default: UTF-8."
     )
+    outputs: dict[values.Word, values.KindField] = Field(
+        {},
+        description="What an output is, where the gate should not guess: logits, probabilities, "
+        "multilabel, values, embedding, ranking or ids.",
+    )
     max_error: values.Limit | dict[str, values.Limit] | None = Field(
         None, description="The most that max|result - source| / max|source| may be for an output."
     )

@@ -16,6 +16,7 @@ from pydantic import (
     WrapValidator,
 )
 
+from export_pipeline.transforms.gate.kinds import Kind
 from export_pipeline.transforms.precisions import PRECISIONS
 from export_pipeline.transforms.text import suggestion
 
@@ -123,6 +124,7 @@ PrecisionField = Annotated[
 ]
 VerifyField = Annotated[Verify, _one_of(get_args(Verify))]
 FormatField = Annotated[Format, _one_of(get_args(Format), {"ckpt": "checkpoint"})]
+KindField = Annotated[Kind, _one_of(get_args(Kind))]
 ColumnTypeField = Annotated[
     ColumnType,
     _one_of(
