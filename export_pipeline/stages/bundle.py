@@ -15,11 +15,11 @@ from export_pipeline.transforms.errors import ExportError, Refused, brief
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.live import LiveAnswers, record_live_answers
 from export_pipeline.transforms.precision.detect import precision_of
+from export_pipeline.transforms.runtime.confine import load_for_saving
 from export_pipeline.transforms.runtime.runner import ModelRunner
 from export_pipeline.transforms.samples import binding
 from export_pipeline.transforms.samples.formats import open_table
 from export_pipeline.transforms.samples.table import find_column
-from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.writing import copy_folder
 from export_pipeline.transforms.sources.transform_output import find_transform
 from export_pipeline.transforms.text import listing
@@ -91,7 +91,9 @@ def _load(folder: Path) -> Any:
     if not folder.is_dir():
         raise ExportError("`preprocess` needs a model to feed, and a checkpoint has only weights.")
     try:
-        return tf.saved_model.load(str(folder), tags=SavedModel(folder).tags)
+        return load_for_saving(folder)
+    except Refused:
+        raise
     except Exception as error:  # Old and damaged models raise nearly every type here.
         raise ExportError(f"The model does not load for bundling: {brief(error)}") from error
 

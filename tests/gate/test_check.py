@@ -188,9 +188,8 @@ def test_a_result_cannot_reach_files_outside_itself(tmp_path):
         return {"y": tf.io.read_file(path) + words}
 
     folder = save(tmp_path / "model", traced(serve, WORDS))
-    failure = failure_of(folder, folder)
-    assert f" {outside}" in failure
-    assert "outside the export" in failure
+    with pytest.raises(ExportError, match=f" {outside} which lies outside the export"):
+        check(Trial(folder, folder))
 
 
 def test_a_result_reads_its_own_assets_and_the_files_that_requests_name(tmp_path):

@@ -1,7 +1,6 @@
 """The gate itself. One model is in memory at a time, and the source is run once if all is well."""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +11,6 @@ from export_pipeline.transforms.gate.live import LiveAnswers
 from export_pipeline.transforms.gate.report import Latency, Report
 from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.runtime.loaders import CppModel, LoaderError
-from export_pipeline.transforms.runtime.patches import OUT_OF_REACH
 from export_pipeline.transforms.runtime.runner import (
     LOADER_NAMES,
     Loader,
@@ -74,9 +72,7 @@ class _Check:
     def run(self) -> Report:
         trial, source, report = self._trial, self._source, self._report
         self._plan()
-        with ModelRunner.result(
-            trial.result, trial.soft_placement, _paths_in(self._calls)
-        ) as result:
+        with ModelRunner.result(trial.result, trial.soft_placement) as result:
             report.failures += _interface_changes(source, result)
             steps = (self._run_source, self._run_cpp, self._run_python, self._run_unedited)
             for step in steps:
@@ -211,9 +207,9 @@ class _Check:
         """So far a view has stood in for the result, and it is the real files that get served."""
         if not result.is_patched:
             return
-
+        config = session_config(self._trial.soft_placement)
         try:
-            with CppModel(self._trial.result, session_config(self._trial.soft_placement)) as loaded:
+            with CppModel(self._trial.result, config, result.readable) as loaded:
                 for call in self._answered_calls()[:1]:
                     loaded.run(call.signature, call.inputs)
         except LoaderError as error:
@@ -261,21 +257,7 @@ class _Check:
 
 
 def _cannot(do: str, loader: Loader, error: LoaderError) -> str:
-    sentence = f"The result does not {do} in {LOADER_NAMES[loader]}: {error}"
-    if OUT_OF_REACH not in sentence:
-        return sentence
-    return (
-        f"{sentence.replace(OUT_OF_REACH, '')}. That file lies outside the export, so a server "
-        "will not have it: make it a tf.saved_model.Asset."
-    )
-
-
-def _paths_in(calls: Sequence[Call]) -> list[str]:
-    """A model may read the files that its requests name. Returns what their paths start with."""
-    texts = [a for call in calls if call.origin for a in call.inputs.values() if a.dtype == object]
-    named = [a for a in texts if a.size and os.path.isfile(a.flat[0])]  # noqa: PTH113
-    paths = [path for array in named for path in array.flat]
-    return [os.fsdecode(os.path.commonprefix(paths))] if paths else []  # noqa: RUF071
+    return f"The result does not {do} in {LOADER_NAMES[loader]}: {error}"
 
 
 def _interface_changes(source: ModelRunner, result: ModelRunner) -> list[str]:

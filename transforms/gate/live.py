@@ -42,8 +42,9 @@ def record_live_answers(
     ask, is_stateful = functools.partial(_ask, functions), effects.changes_state(model)
     with ModelRunner.source(model.folder) as saved:
         # Trying out inputs on the live functions would move their state on, and they cannot be
-        # stopped in a loop that never ends.
-        probes = saved.probes[:1] if is_stateful or effects.has_loops(model) else [ask]
+        # stopped in a loop that never ends, or kept from files.
+        is_risky = is_stateful or effects.has_loops(model) or saved.uses_files
+        probes = saved.probes[:1] if is_risky else [ask]
         plan = functools.partial(
             plan_calls, model, signatures=signatures, probes=probes, rounds=STATEFUL_ROUNDS
         )
@@ -51,6 +52,7 @@ def record_live_answers(
             calls = plan(samples, label, encoding=encoding).calls
         except ExportError:  # The samples may be meant for a transform that is not attached yet.
             calls = plan(None, None).calls
+        calls = saved.harmless(calls)
     recorded = []
     for call in calls:
         if not isinstance(answer := ask(call), LoaderError):

@@ -1,4 +1,4 @@
-"""Finds the literal paths from which a graph reads files."""
+"""The ops that use files, and the literal paths from which a graph reads."""
 
 import enum
 import functools
@@ -29,8 +29,29 @@ READS = {
     **dict.fromkeys(("FixedLengthRecordDataset", "FixedLengthRecordDatasetV2"), (0,)),
     **dict.fromkeys(("CSVDataset", "CSVDatasetV2", "ExperimentalCSVDataset"), (0,)),
     **dict.fromkeys(("LMDBDataset", "LoadDataset", "MatchingFilesDataset"), (0,)),
+    **dict.fromkeys(("ExperimentalLMDBDataset", "ExperimentalMatchingFilesDataset"), (0,)),
+    **dict.fromkeys(("SnapshotChunkDataset", "SnapshotDatasetReader"), (0,)),
+    **dict.fromkeys(("ListSnapshotChunksDataset", "DTensorRestoreV2"), (0,)),
 }
-_PATH_ATTRIBUTES = {
+LISTINGS = {"MatchingFiles": (0,)}
+WRITES = {
+    **dict.fromkeys(("WriteFile", "Save", "SaveSlices", "SaveV2"), (0,)),
+    **dict.fromkeys(("DatasetToTFRecord", "ExperimentalDatasetToTFRecord"), (1,)),
+    **dict.fromkeys(("SaveDataset", "SaveDatasetV2", "SnapshotDataset", "SnapshotDatasetV2"), (1,)),
+    **dict.fromkeys(("CacheDataset", "CacheDatasetV2", "CreateSummaryFileWriter"), (1,)),
+    "MergeV2Checkpoints": (0, 1),
+}
+DEBUG_DUMPS = frozenset(
+    {"DebugIdentity", "DebugIdentityV2", "DebugIdentityV3", "DebugNanCount", "DebugNumericSummary"}
+)
+# These take their paths from a queue, hold a graph of their own, or hand the work to others.
+UNCHECKABLE = frozenset(
+    {"ReaderRead", "ReaderReadV2", "ReaderReadUpTo", "ReaderReadUpToV2", "DatasetFromGraph"}
+    | {"SqlDataset", "ExperimentalSqlDataset", "CreateSummaryDbWriter", "DumpTensor"}
+    | {"CalibrationStatisticsSaver", "DistributedSave", "RegisterDataset", "RegisterDatasetV2"}
+)
+PATH_ATTRIBUTES = {
+    "Skipgram": "filename",
     "FixedUnigramCandidateSampler": "vocab_file",
     "ImmutableConst": "memory_region_name",
     "RecordInput": "file_pattern",
@@ -88,8 +109,24 @@ def literal_paths(program: Program, within: Reach, known: Known | None = None) -
 
 def path_attribute(node: NodeDef) -> str | None:
     """The file that one of the few ops that take it as an attribute reads."""
-    name = _PATH_ATTRIBUTES.get(node.op)
+    name = PATH_ATTRIBUTES.get(node.op)
     return os.fsdecode(ops.attr(node, name).s) if name else None
+
+
+def writes(body: Body, node: NodeDef) -> bool:
+    if node.op == "PrintV2":
+        return ops.attr(node, "output_stream").s.startswith(b"file://")
+    if node.op in DEBUG_DUMPS:
+        return bool(ops.attr(node, "debug_urls").list.s)
+    if node.op in ("CacheDataset", "CacheDatasetV2"):  # Without a name, it is in memory.
+        name = body.constant(body.input(node, 1))
+        return name is None or any(name.flat)
+    return node.op in WRITES
+
+
+def uses_files(body: Body, node: NodeDef) -> bool:
+    is_listed = node.op in READS or node.op in LISTINGS or node.op in UNCHECKABLE
+    return is_listed or writes(body, node) or bool(path_attribute(node))
 
 
 class _Search:

@@ -11,7 +11,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.graph.program import Program, Reach
-from export_pipeline.transforms.passes.files import literal_paths, path_attribute
+from export_pipeline.transforms.passes.files import literal_paths, path_attribute, writes
 from export_pipeline.transforms.passes.kernels import has_kernel
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.user_code.functions import is_users
@@ -118,6 +118,12 @@ def _must_compile(marked: Any) -> bool:
 
 
 def _file_problems(program: Program, within: Reach, what: str, fed: set[str]) -> Iterator[str]:
+    for op in sorted({node.op for body, node in program.nodes(within) if writes(body, node)}):
+        yield (
+            f"{what} writes a file (the op {op}). We never run that, so nothing shows that a "
+            "server could. `strip_control_dependencies: true` drops writes that feed no output, "
+            "and `signatures` leaves a signature out."
+        )
     reads = [
         (literal.reader, literal.paths)
         for literal in literal_paths(program, within)

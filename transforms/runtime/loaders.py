@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,8 +12,9 @@ import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2, meta_graph_pb2
 
 from export_pipeline.transforms.compat import tf_private
-from export_pipeline.transforms.errors import ExportError, brief
+from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.runtime import c_api
+from export_pipeline.transforms.runtime.confine import Confined
 from export_pipeline.transforms.savedmodel.endpoints import (
     SPARSE_PARTS,
     Arrays,
@@ -32,7 +33,16 @@ class TimedOut(LoaderError):
 
 
 class LoadedModel(ABC):
-    """A model in memory. It keeps its state from one `run` to the next."""
+    """A model in memory. It keeps its state from one `run` to the next.
+
+    It writes no file, and reads only its own and those that are `readable`.
+    """
+
+    def __init__(self, folder: str | Path, readable: Collection[str]) -> None:
+        try:
+            self._files = Confined(folder, readable)
+        except ExportError as error:
+            raise LoaderError(str(error)) from None
 
     @abstractmethod
     def run(self, signature: str, inputs: Mapping[str, Any]) -> Arrays:
@@ -52,16 +62,19 @@ class LoadedModel(ABC):
 class CppModel(LoadedModel):
     """A model as TensorFlow Serving loads it. `config` is the session's ConfigProto."""
 
-    def __init__(self, folder: str | Path, config: Any = None) -> None:
+    def __init__(
+        self, folder: str | Path, config: Any = None, readable: Collection[str] = ()
+    ) -> None:
+        super().__init__(folder, readable)
         self._api = c_api.library()
         self._graph, self._session = self._api.NewGraph(), None
         self.timeout: float | None = None
         """Seconds after which a request is cancelled."""
         try:
-            meta_graph = self._load(folder, config)
+            meta_graph = self._load(self._files.folder, config)
         except c_api.StatusError as error:
             self.close()
-            raise LoaderError(brief(error)) from None
+            raise LoaderError(self._files.explain(error)) from None
         self._signatures = {
             name: (endpoints(signature.inputs), endpoints(signature.outputs))
             for name, signature in meta_graph.signature_def.items()
@@ -78,7 +91,7 @@ class CppModel(LoadedModel):
                 return self._run(takes, tensors, gives)
         except c_api.StatusError as error:
             kind = TimedOut if error.code == tf.errors.DEADLINE_EXCEEDED else LoaderError
-            raise kind(brief(error)) from None
+            raise kind(self._files.explain(error)) from None
 
     def close(self) -> None:
         if self._session:
@@ -144,11 +157,12 @@ class CppModel(LoadedModel):
 class PythonModel(LoadedModel):
     """A model as `tf.saved_model.load` gives it."""
 
-    def __init__(self, folder: str | Path) -> None:
+    def __init__(self, folder: str | Path, readable: Collection[str] = ()) -> None:
+        super().__init__(folder, readable)
         try:
-            self._root = tf.saved_model.load(os.fspath(folder), tags=["serve"])
+            self._root = tf.saved_model.load(os.fspath(self._files.folder), tags=["serve"])
         except Exception as error:  # Old and damaged models raise nearly every type here.
-            raise LoaderError(brief(error)) from None
+            raise LoaderError(self._files.explain(error)) from None
 
     def run(self, signature: str, inputs: Mapping[str, Any]) -> Arrays:
         if self._root is None:
@@ -160,7 +174,7 @@ class PythonModel(LoadedModel):
             tensors = {name: tf.constant(arrays[name], spec.dtype) for name, spec in specs.items()}
             return dense_arrays(function(**tensors))
         except (tf.errors.OpError, TypeError, ValueError) as error:
-            raise LoaderError(brief(error)) from None
+            raise LoaderError(self._files.explain(error)) from None
 
     def close(self) -> None:
         self._root = None

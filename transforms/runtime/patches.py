@@ -4,10 +4,8 @@ Each edit changes the model in memory and returns whether it had anything to do.
 no edit is run from its own folder.
 """
 
-import os
-import re
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +15,8 @@ from tensorflow.core.protobuf import saved_model_pb2
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Ref
 from export_pipeline.transforms.passes.devices import place
-from export_pipeline.transforms.passes.files import READS
 from export_pipeline.transforms.runtime.effects import CLOCK, is_random
 from export_pipeline.transforms.savedmodel.model import SERVE, SavedModel
-
-OUT_OF_REACH = "/outside-the-export/"
 
 
 def write_patched(model: SavedModel, folder: Path) -> None:
@@ -61,39 +56,6 @@ def fix_randomness(model: SavedModel) -> bool:
             if saved.HasField("function"):
                 saved.function.function_spec.ClearField("jit_compile")
     return bool(random_ops)
-
-
-def confine_files(model: SavedModel, allowed: Iterable[str]) -> bool:
-    """Puts every file out of the graph's reach whose path starts with none of `allowed`.
-
-    On a server, the files that the model was made from do not exist. Here they do, and they are
-    not ours to move, so each path is checked as the op receives it, however it was computed.
-    """
-    readers = [
-        (body, node, position)
-        for body, node in model.program.nodes(model.serving_reach())
-        for position in READS.get(node.op, ())
-    ]
-    choices = "|".join(_literal(prefix) for prefix in allowed)
-    for body, node, position in readers:
-        path = body.inputs(node)[position]
-        for pattern, rewrite in (("^", OUT_OF_REACH), (f"^{OUT_OF_REACH}({choices})", r"\1")):
-            path = body.add(
-                "StaticRegexReplace",
-                "confine_files",
-                [path],
-                pattern=pattern,
-                rewrite=rewrite,
-                replace_global=False,
-            )
-        body.set_input(node, position, path)
-    return bool(readers)
-
-
-def _literal(path: str) -> str:
-    """RE2 rejects some of the escapes that `re.escape` writes."""
-    text = os.fsencode(path).decode(errors="replace")
-    return re.sub(r"[!-/:-@\[-`{-~]", lambda match: rf"\{match[0]}", text)
 
 
 def _tag(model: SavedModel) -> bool:

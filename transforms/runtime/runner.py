@@ -6,12 +6,13 @@ import gc
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, Self
 
 import tensorflow as tf
 
+from export_pipeline.transforms.passes import files
 from export_pipeline.transforms.progress import Progress
 from export_pipeline.transforms.runtime import effects, patches
 from export_pipeline.transforms.runtime.call import Call
@@ -53,6 +54,8 @@ class ModelRunner:
         self._loader: Loader = "cpp"
         self._load_errors: dict[Loader, LoaderError] = {}
         self._used = False
+        self.readable: set[str] = set()
+        """The files that the samples name, which the model may read."""
         self._seconds: dict[object, list[float]] = collections.defaultdict(list)
 
     @classmethod
@@ -63,14 +66,11 @@ class ModelRunner:
         return self
 
     @classmethod
-    def result(
-        cls, folder: Path, soft_placement: bool = False, readable: Iterable[str] = ()
-    ) -> Self:
-        """A model that must stand alone: it reads only its assets, and paths under `readable`."""
+    def result(cls, folder: Path, soft_placement: bool = False) -> Self:
+        """A model that must load as it is."""
         self = cls(folder, "result", None)
         self._config = session_config(soft_placement)
-        own = os.path.join(self._scratch.name, "assets", "")  # noqa: PTH118
-        self._use_patches(patches.confine_files(self.model, [own, *readable]))
+        self._use_patches(edited=False)
         return self
 
     @property
@@ -82,6 +82,24 @@ class ModelRunner:
         """Whether one call can change the answer to the next."""
         return self._is_random or effects.changes_state(self.model)
 
+    @functools.cached_property
+    def uses_files(self) -> bool:
+        """Whether a call may read or write a file."""
+        return any(files.uses_files(*one) for one in self.model.program.nodes(self.model.reach()))
+
+    def harmless(self, calls: Sequence[Call]) -> list[Call]:
+        """Those with which the unconfined model would write nothing, and read only its assets."""
+        if not self.uses_files:
+            return list(calls)
+        writing = {
+            name
+            for name, own in self.signatures.items()
+            if any(files.writes(*one) for one in self.model.program.nodes(self.model.reach(own)))
+        }
+        calls = [call for call in calls if call.signature not in writing]
+        outcomes = self.answer([Call(call.signature, call.inputs) for call in calls])
+        return [calls[position] for position in answered(outcomes)]
+
     @property
     def probes(self) -> list[Callable[[Call], Outcome]]:
         """Ways to try out made-up inputs: in the C++ loader, and failing that in Python's."""
@@ -89,7 +107,9 @@ class ModelRunner:
 
     def answer(self, calls: Sequence[Call], loader: Loader = "cpp") -> list[Outcome]:
         """Makes the calls in order. If the model does not load, that is the outcome of each."""
-        if self._used and self.remembers:
+        named = _files_named(calls) - self.readable if self.uses_files else set()
+        self.readable |= named
+        if named or (self._used and self.remembers):
             self.unload()
         if error := self.load_error(loader):
             return [error] * len(calls)
@@ -136,9 +156,11 @@ class ModelRunner:
     def load(self, loader: Loader) -> LoadedModel:
         if not self._loaded or loader != self._loader:
             self.unload()
-            is_cpp = loader == "cpp"
-            loaded = CppModel(self._folder, self._config) if is_cpp else PythonModel(self._folder)
-            self._loaded, self._loader = loaded, loader
+            if loader == "cpp":
+                self._loaded = CppModel(self._folder, self._config, self.readable)
+            else:
+                self._loaded = PythonModel(self._folder, self.readable)
+            self._loader = loader
         return self._loaded
 
     def load_error(self, loader: Loader) -> LoaderError | None:
@@ -189,6 +211,11 @@ class ModelRunner:
     def _weight_bytes(self) -> int:
         files = [self.model.file, *self.model.folder.glob("variables/*")]
         return sum(file.stat().st_size for file in files)
+
+
+def _files_named(calls: Sequence[Call]) -> set[str]:
+    texts = (a for call in calls if call.origin for a in call.inputs.values() if a.dtype == object)
+    return {os.fsdecode(text) for array in texts for text in filter(os.path.isfile, array.flat)}
 
 
 def answered(outcomes: Sequence[Outcome]) -> list[int]:

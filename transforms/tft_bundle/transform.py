@@ -7,7 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from export_pipeline.transforms.compat.tf_private import call_flat
-from export_pipeline.transforms.errors import ExportError, brief
+from export_pipeline.transforms.errors import ExportError, Refused, brief
+from export_pipeline.transforms.runtime.confine import load_for_saving
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.traversal import reachable
 
@@ -27,7 +28,9 @@ class Transform:
     def __init__(self, folder: Path) -> None:
         saved = SavedModel(folder)
         try:
-            self.root = tf.saved_model.load(str(folder), tags=saved.tags)
+            self.root = load_for_saving(folder)
+        except Refused:
+            raise
         except Exception as error:  # Old and damaged models raise nearly every type here.
             raise ExportError(f"The transform {folder} does not load: {brief(error)}") from error
         if _TF1_SIGNATURE in saved.signatures:

@@ -9,8 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from export_pipeline.transforms.checkpoint.patterns import names_any
-from export_pipeline.transforms.errors import ExportError, brief
+from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.live.finetune import finetune
+from export_pipeline.transforms.runtime.confine import Confined
 from export_pipeline.transforms.samples.calls import input_specs
 from export_pipeline.transforms.samples.feeds import read_batches
 from export_pipeline.transforms.samples.generated.examples import example_features
@@ -57,8 +58,9 @@ def tune(
     outputs = endpoints(rows.model.signatures[rows.signature].outputs)
     scores = [name for name, endpoint in outputs.items() if endpoint.dtype.is_floating]
     output = choose("output", output, scores, ("logits", "probabilities", "scores"))
+    confined = Confined(editable.path)
     try:
-        root = tf.saved_model.load(str(editable.path), tags=rows.model.tags)
+        root = tf.saved_model.load(str(confined.folder), tags=confined.tags)
         function = root.signatures[rows.signature]
         variables = _chosen(editable, _variables(editable, root, function), train)
 
@@ -70,7 +72,7 @@ def tune(
         raise
     except (tf.errors.OpError, LookupError, ValueError, TypeError, AttributeError) as error:
         raise ExportError(
-            f"Training through the signature {rows.signature} failed: {brief(error)}\n"
+            f"Training through the signature {rows.signature} failed: {confined.explain(error)}\n"
             f"Check that the labels in {rows.file} fit the loss and the output {output}."
         ) from error
     figures = ("steps", "best_step", "stopped_early", "initial_loss", "best_loss", "figures")
