@@ -1,7 +1,8 @@
-"""Wording for messages: lists of names, and the name that a slip was meant to be."""
+"""Wording for messages: names, figures, and the name that a slip was meant to be."""
 
 import difflib
 from collections.abc import Iterable
+from decimal import Context, Decimal
 
 SHOWN = 12
 """How many items a message lists."""
@@ -20,6 +21,15 @@ def bulleted(lines: Iterable[str]) -> str:
     lines = list(lines)
     more = [f"and {len(lines) - SHOWN:,} more"] if len(lines) > SHOWN else []
     return "".join(f"\n  {line}" for line in lines[:SHOWN] + more)
+
+
+def output_name(signature: str, output: str) -> str:
+    return f"Output {output!r} of {signature}" if signature else f"Output {output!r}"
+
+
+def rounded(value: float, direction: str, digits: int) -> str:
+    """`value` to a few digits, rounded so that it passes when pasted into a config."""
+    return f"{float(Context(digits, direction).create_decimal(Decimal(repr(value)))):g}"
 
 
 def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -11,6 +11,7 @@ from export_pipeline.inspection.contents import Contents
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.compare import Verdict, compare
 from export_pipeline.transforms.gate.limits import EXACT, Limits
+from export_pipeline.transforms.gate.quality.catalogue import METRICS
 from export_pipeline.transforms.gate.report import Report
 from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.runtime.loaders import LoaderError
@@ -19,7 +20,11 @@ from export_pipeline.transforms.samples.calls import make_calls
 from export_pipeline.transforms.savedmodel.endpoints import Arrays
 from export_pipeline.transforms.savedmodel.model import SavedModel
 
-_ONLY_MEASURE = Limits(default_error=math.inf, default_agreement=0)
+_ONLY_MEASURE = Limits(
+    default_error=math.inf,
+    default_agreement=0,
+    quality={metric: {"worse_than_source": math.inf} for metric in METRICS},
+)
 
 
 def compare_answers(

@@ -15,7 +15,7 @@ from export_pipeline.transforms.gate.report import Latency
 from export_pipeline.transforms.runtime.call import Call
 
 NAN, INF = np.nan, np.inf
-UNSET = SimpleNamespace(max_error=None, min_agreement=None, max_accuracy_drop=None)
+UNSET = SimpleNamespace(max_error=None, min_agreement=None, max_accuracy_drop=None, quality={})
 
 
 def judge(source, result, labels=None, **limits):

@@ -1,17 +1,17 @@
 """Judges a result's answers against the source's. Pure: it loads and runs nothing."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
+from decimal import ROUND_CEILING, ROUND_FLOOR
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from export_pipeline.transforms.gate import measures
-from export_pipeline.transforms.gate.accuracy import Scored, labelled_outputs
+from export_pipeline.transforms.gate.accuracy import Labelled
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.measures import Array
+from export_pipeline.transforms.text import output_name, rounded
 
 if TYPE_CHECKING:
     from export_pipeline.transforms.runtime.call import Call
@@ -41,8 +41,7 @@ class Verdict:
     failures: list[str] = field(default_factory=list)
     """One sentence each: the output, the figure and the limit that would pass."""
 
-    accuracy: dict[str, Any] | None = None
-    """For the labelled output that lost most; None if no output predicts the labels."""
+    labelled: Labelled = field(default_factory=Labelled)
 
     new_non_finite: int = 0
     """How many NaNs and infinities the result gives where the source does not."""
@@ -50,6 +49,10 @@ class Verdict:
     @property
     def passed(self) -> bool:
         return not self.failures
+
+    @property
+    def accuracy(self) -> dict[str, Any] | None:
+        return self.labelled.accuracy()
 
     @property
     def max_error(self) -> float | None:
@@ -69,21 +72,18 @@ def compare(
         by_signature.setdefault(asked[0].signature, []).append(asked)
 
     verdict = Verdict()
-    scored: list[tuple[str, Scored]] = []
+    for asked in zip(calls, source, result, strict=True):
+        verdict.labelled.add(*asked)
     for signature, group in by_signature.items():
         _, before, after = zip(*group, strict=True)
         if mismatches := list(dict.fromkeys(_mismatches(signature, before, after))):
             verdict.failures += mismatches[:5]
             continue
-        with_labels = [(call.labels, a, b) for call, a, b in group if call.labels is not None]
-        labelled = labelled_outputs(*zip(*with_labels, strict=True)) if with_labels else []
-        scored += [(signature, one) for one in labelled]
         for output in sorted(before[0]):
             pairs = [(call, wanted[output], got[output]) for call, wanted, got in group]
-            is_labelled = any(one.output == output for one in labelled)
+            is_labelled = (signature, output) in verdict.labelled.classified()
             _Output(signature, output, pairs, limits).judge(verdict, is_labelled)
-    if scored:
-        _judge_accuracy(verdict, scored, limits.max_accuracy_drop)
+    verdict.failures += verdict.labelled.failures(limits)
     return verdict
 
 
@@ -95,7 +95,7 @@ def _mismatches(
             yield f"{signature} gives the outputs {sorted(got)}, not {sorted(wanted)}."
             continue
         for output, value in wanted.items():
-            name, other = _name(signature, output), got[output]
+            name, other = output_name(signature, output), got[output]
             if other.dtype != value.dtype:
                 yield f"{name} has the dtype {other.dtype}, not {value.dtype}."
             elif other.shape != value.shape:
@@ -112,7 +112,7 @@ class _Output:
         self._pairs = [(source, result) for _, source, result in pairs]
         # Shares are of real rows: one that pads a fixed batch would count many times.
         self._real = [(call.without_padding(a), call.without_padding(b)) for call, a, b in pairs]
-        self._name = _name(signature, output)
+        self._name = output_name(signature, output)
         self._error_limit = limits.error_for(signature, output)
         self._agreement_limit = limits.agreement_for(signature, output)
 
@@ -132,9 +132,9 @@ class _Output:
         if agreement is not None and agreement < self._agreement_limit:
             verdict.failures.append(
                 f"{self._name} has the source's {what} in {same} of {total} places, an agreement "
-                f"of {_rounded(agreement, ROUND_FLOOR, 4)}, under the limit of "
+                f"of {rounded(agreement, ROUND_FLOOR, 4)}, under the limit of "
                 f"{self._agreement_limit:g}; min_agreement: "
-                f"{_rounded(agreement, ROUND_FLOOR, 4)} would pass."
+                f"{rounded(agreement, ROUND_FLOOR, 4)} would pass."
             )
         verdict.figures.append(
             Figure(
@@ -162,7 +162,7 @@ class _Output:
             return
         yield (
             f"{self._name} has an error of {difference.error:.3g}, over the limit of "
-            f"{self._error_limit:g}; max_error: {_rounded(difference.error, ROUND_CEILING, 2)} "
+            f"{self._error_limit:g}; max_error: {rounded(difference.error, ROUND_CEILING, 2)} "
             "would pass."
         )
 
@@ -182,28 +182,6 @@ class _Output:
         return sum(same for same, _ in counts), sum(total for _, total in counts)
 
 
-def _judge_accuracy(
-    verdict: Verdict, scored: list[tuple[str, Scored]], limit: float | None
-) -> None:
-    signature, worst = max(scored, key=lambda one: (one[1].drop, one[1].source_accuracy))
-    verdict.accuracy = {"signature": signature, **worst.to_json()}
-    if limit is not None and worst.drop > limit and not math.isclose(worst.drop, limit):
-        verdict.failures.append(
-            f"{_name(signature, worst.output)} falls in accuracy from {worst.source_accuracy:.4f} "
-            f"to {worst.result_accuracy:.4f}, a drop of {worst.drop:.3g}, over the limit of "
-            f"{limit:g}; max_accuracy_drop: {_rounded(worst.drop, ROUND_CEILING, 2)} would pass."
-        )
-
-
 def _joined(pairs: list[tuple[Array, Array]]) -> list[Array]:
     """All of the source's values as one flat array, and all of the result's."""
     return [np.concatenate([a.reshape(-1) for a in side]) for side in zip(*pairs, strict=True)]
-
-
-def _name(signature: str, output: str) -> str:
-    return f"Output {output!r} of {signature}" if signature else f"Output {output!r}"
-
-
-def _rounded(value: float, direction: str, digits: int) -> str:
-    """`value` to a few digits, rounded so that it passes when pasted into a config."""
-    return f"{float(Context(digits, direction).create_decimal(Decimal(repr(value)))):g}"

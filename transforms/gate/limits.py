@@ -1,7 +1,7 @@
 """How far a result may differ from its source."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from export_pipeline.transforms.errors import ExportError
@@ -24,18 +24,21 @@ class Limits:
     max_accuracy_drop: float | None = None
     default_error: float = EXACT
     default_agreement: float = 1.0
+    quality: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """By metric, the limits that are set: `at_least`, `worse_than_live` and so on."""
 
     @classmethod
     def of(cls, settings: Any, source_precision: str | None, precision: str | None) -> Self:
-        """The limits for a port; `settings` has the three user limits as attributes."""
+        """The limits for a port; `settings` has the user's limits as attributes."""
         asked = (settings.max_error, settings.min_agreement, settings.max_accuracy_drop)
+        quality = {metric: bounds.given for metric, bounds in settings.quality.items()}
         source, result = precision_named(source_precision), precision_named(precision)
         if precision is None or (result == source and not result.is_searched):
-            return cls(*asked)
+            return cls(*asked, quality=quality)
         error = result.max_error
         if not result.is_narrow or source.is_mixed:
             error = max(error, source.max_error)
-        return cls(*asked, default_error=error, default_agreement=0.99)
+        return cls(*asked, default_error=error, default_agreement=0.99, quality=quality)
 
     def for_tracing(self, source_precision: str | None) -> Self:
         """The limits between a live function and its saved graph, which round alike but for fusing.

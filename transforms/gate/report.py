@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from export_pipeline.transforms.errors import Refused
+from export_pipeline.transforms.gate.accuracy import Labelled
 from export_pipeline.transforms.gate.compare import Verdict
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.runtime.call import Call
@@ -58,8 +59,8 @@ class Report:
         return not all(verdict.passed for verdict in self.verdicts.values())
 
     @property
-    def accuracy(self) -> dict[str, Any] | None:
-        return next((v.accuracy for v in self.verdicts.values() if v.accuracy), None)
+    def labelled(self) -> Labelled:
+        return next((verdict.labelled for verdict in self.verdicts.values()), Labelled())
 
     def account_for_gaps(self, source_outcomes: Sequence[Outcome]) -> None:
         """Nothing failed. Makes sure that this is not because nothing was compared."""
@@ -82,11 +83,12 @@ class Report:
         ]
 
     def account_for_label(self, label: str | None, limits: Limits) -> None:
-        if not label or self.accuracy:
+        if not label or self.labelled:
             return
         problem = (
             f"No output predicts the label {label!r}, so there is no accuracy. Labels must be "
-            "class numbers from 0, one-hot rows, or class names that the model gives."
+            "class numbers from 0, one-hot rows, class names or items that the model gives, or "
+            "numbers in an output's shape."
         )
         if limits.max_accuracy_drop is not None:
             raise Refused(problem)
@@ -121,7 +123,7 @@ class Report:
             "outputs": outputs,
             "live": self.live and _live_json(self.live),
             "latency": self.latency and asdict(self.latency),
-            "accuracy": self.accuracy,
+            "accuracy": self.labelled.accuracy(),
         }
 
 

@@ -8,7 +8,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework import summary_pb2
 
-from export_pipeline.transforms.gate.accuracy import Scored
+from export_pipeline.transforms.gate.quality.metrics import by_class
+from export_pipeline.transforms.gate.quality.scores import Reading
 
 
 def classification_figures(batches: Iterable[np.ndarray]) -> dict[str, Any]:
@@ -17,12 +18,13 @@ def classification_figures(batches: Iterable[np.ndarray]) -> dict[str, Any]:
     truth, predicted = np.concatenate(list(batches)).T
     if not truth.size:
         return {}
-    scored = Scored("", truth, predicted, predicted).to_json()
+    entries = {"truth": truth, "predicted": predicted, "count": np.ones(len(truth))}
+    scored = by_class(Reading("classification", len(truth), entries))
     is_binary = set(scored["classes"]) <= {0, 1}
-    figures = {"accuracy": scored["result"]}
+    figures = {"accuracy": float(np.mean(truth == predicted))}
     for name in ("precision", "recall"):
-        by_class = dict(zip(scored["classes"], scored[name], strict=True))
-        figures[name] = by_class.get(1, 0.0) if is_binary else float(np.mean(scored[name]))
+        each = dict(zip(scored["classes"], scored[name], strict=True))
+        figures[name] = each.get(1, 0.0) if is_binary else float(np.mean(scored[name]))
     return figures | {"classes": scored["classes"], "confusion": scored["confusion"]}
 
 

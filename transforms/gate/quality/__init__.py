@@ -1,0 +1,1 @@
+"""How well a model predicts the labels, beside its source and the live version."""
