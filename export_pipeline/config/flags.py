@@ -10,8 +10,8 @@ from export_pipeline.config.switches import add_absl_forms
 from export_pipeline.transforms.precisions import PRECISIONS
 
 _PREFIX = "setting_"
-_LISTS = ("depends_on", "keep_float32")
-_STRUCTURED = ("args", "outputs", "signatures", "weights", "preprocess", "server")
+_LISTS = ("depends_on", "keep_float32", "slices")
+_STRUCTURED = ("args", "outputs", "quality", "signatures", "weights", "preprocess", "server")
 _MAPS_TOO = ("samples", "max_error", "min_agreement")
 _THIRD_STATES = {"warmup": "samples"}
 _CHOICES = {
@@ -25,7 +25,7 @@ _METAVARS = {
     **dict.fromkeys(["max_error", "min_agreement", "max_accuracy_drop"], "LIMIT"),
     **dict.fromkeys(["version_number", "keep_versions"], "N"),
     "keep_float32": "PATTERN",
-    "label": "COLUMN",
+    **dict.fromkeys(["label", "slices"], "COLUMN"),
     "encoding": "NAME",
     "timeout": "SECONDS",
 }

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from export_pipeline import storage
 from export_pipeline.config import document, paths
-from export_pipeline.config.fields import FunctionName, KeyProblem, known_keys
+from export_pipeline.config.fields import FunctionName, KeyProblem, Location, known_keys
 from export_pipeline.config.problems import Problem, line_of, problems_in
 from export_pipeline.config.settings import Settings, idle_keys
 from export_pipeline.transforms.errors import ExportError, UsageError
@@ -230,6 +230,7 @@ def _missing_files(export: _Export) -> Iterator[Problem]:
     named = {
         "source": [_source_path(settings)],
         "samples": samples.values() if isinstance(samples, dict) else [samples],
+        "baseline": [settings.baseline] if isinstance(settings.baseline, Location) else [],
         "preprocess": settings.preprocess.locations() if settings.preprocess else [],
     }
     for key, locations in named.items():

@@ -15,6 +15,7 @@ from export_pipeline.config.fields import (
     SourceField,
 )
 from export_pipeline.config.steps import WeightStep
+from export_pipeline.transforms.gate.quality.catalogue import METRICS
 from export_pipeline.transforms.precisions import precision_named, precisions_for
 
 
@@ -53,6 +54,31 @@ class Server(Section):
 
     xla: bool = Field(default=False, description="With --xla_cpu_compilation_enabled.")
     batching: bool = Field(default=False, description="With --enable_batching.")
+
+
+class Bounds(Section):
+    """The limits on one metric."""
+
+    at_least: values.Limit | None = Field(None, description="The lowest value that passes.")
+    at_most: values.Limit | None = Field(None, description="The highest value that passes.")
+    worse_than_live: values.Limit | None = Field(
+        None, description="The most that may be lost against the `baseline`."
+    )
+    worse_than_source: values.Limit | None = Field(
+        None, description="The most that may be lost against the source."
+    )
+
+    @property
+    def given(self) -> dict[str, float]:
+        return self.model_dump(exclude_none=True)
+
+    @model_validator(mode="after")
+    def _can_pass_and_fail(self) -> Self:
+        if not self.given:
+            raise ValueError(f"it sets no limit. Give one of {', '.join(self.spelled_keys())}")
+        if self.at_most is not None and (self.at_least or 0) > self.at_most:
+            raise ValueError("`at_least` is over `at_most`, so nothing could pass")
+        return self
 
 
 class Settings(Section):
@@ -104,6 +130,20 @@ class Settings(Section):
     max_accuracy_drop: values.Share | None = Field(
         None, description="The most accuracy that may be lost on labelled samples, from 0 to 1."
     )
+    quality: dict[values.MetricField, Bounds] = Field(
+        {}, description="Limits on metrics, such as {auc: {at_least: 0.9, worse_than_live: 0.005}}."
+    )
+    slices: Annotated[list[values.Word], values.OneOrMore] = Field(
+        [], description="Columns of the samples, for each of whose values quality must hold too."
+    )
+    baseline: values.BaselineField = Field(
+        "live",
+        description="What the result may be no worse than: live (the default), none, the number "
+        "of a version, or a model.",
+    )
+    compatible: bool = Field(
+        True, description="Refuse signatures that would break the live version's clients."
+    )
     verify: values.VerifyField = Field(
         "outputs", description="What the gate checks. Default: outputs."
     )
@@ -148,6 +188,14 @@ class Settings(Section):
             return {name: name for name in given}
         return given
 
+    @field_validator("quality")
+    @classmethod
+    def _shares_end_at_one(cls, quality: dict[str, Bounds]) -> dict[str, Bounds]:
+        for metric, bounds in quality.items():
+            if METRICS[metric].is_share and (most := max(bounds.given.values())) > 1:
+                raise ValueError(f"{metric} runs from 0 to 1, so write {most:g} as {most:g}%")
+        return quality
+
     @model_validator(mode="after")
     def _keys_go_together(self) -> Self:
         if not self.source and not self.preprocess:
@@ -158,6 +206,12 @@ class Settings(Section):
             raise KeyProblem("verify", "`precision: auto` asks the gate, so keep `verify: outputs`")
         if self.to_train_on and self.preprocess:
             raise KeyProblem("format", f"`format: {self.format}` cannot hold `preprocess`")
+        needs_live = any("worse_than_live" in bounds.given for bounds in self.quality.values())
+        if self.to_train_on and self.baseline == "live" and needs_live:
+            raise KeyProblem(
+                "quality",
+                f"`format: {self.format}` is not served, so `worse_than_live` needs a `baseline`",
+            )
         allowed = precisions_for(self.format)
         if self.precision not in (None, *allowed):
             raise KeyProblem(
@@ -182,6 +236,14 @@ def idle_keys(given: Mapping[str, Any]) -> dict[str, str]:
         idle["label"] = "names a column of `samples`, and there are none"
     if given.get("warmup") == "samples" and not given.get("samples"):
         idle["warmup"] = "is to hold rows of `samples`, and there are none"
-    if given.get("max_accuracy_drop") is not None and ("label" in idle or not given.get("label")):
+    is_labelled = given.get("label") and "label" not in idle
+    if given.get("max_accuracy_drop") is not None and not is_labelled:
         idle["max_accuracy_drop"] = "needs `samples` and their `label`"
+    measuring = [key for key in ("quality", "slices") if given.get(key)]
+    if values.baseline_named(given.get("baseline", "live")) not in ("live", "none"):
+        measuring.append("baseline")
+    if not is_labelled:
+        idle |= dict.fromkeys(measuring, "needs `samples` and their `label`")
+    elif str(given.get("verify") or "").strip().lower() in ("load", "none"):
+        idle |= dict.fromkeys(measuring, "needs the model's answers, so keep `verify: outputs`")
     return idle

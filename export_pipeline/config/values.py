@@ -16,7 +16,9 @@ from pydantic import (
     WrapValidator,
 )
 
+from export_pipeline.config.fields import LocationField
 from export_pipeline.transforms.gate.kinds import Kind
+from export_pipeline.transforms.gate.quality.catalogue import METRICS
 from export_pipeline.transforms.precisions import PRECISIONS
 from export_pipeline.transforms.text import suggestion
 
@@ -113,6 +115,12 @@ def _warmup(value: Any, read: ValidatorFunctionWrapHandler) -> Any:
         raise ValueError(f"{value!r} is not known. Write true, false or samples") from None
 
 
+def baseline_named(value: Any) -> Any:
+    """`live` or `none`, however it is spelled. Anything else stays as it is."""
+    word = str(value).strip().lower()
+    return {"live": "live", "none": "none", "false": "none"}.get(word, value)
+
+
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple | Mapping) else [value]
 
@@ -142,4 +150,14 @@ Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_share)]
 Seconds = Annotated[float, Field(gt=0, le=1e6), BeforeValidator(_number)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
 VersionNumber = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_number)]
+MetricField = Annotated[
+    str,
+    _one_of(METRICS, {"roc_auc": "auc"}),
+    WithJsonSchema({"enum": list(METRICS), "type": "string"}),
+]
+BaselineField = Annotated[
+    Literal["live", "none"] | VersionNumber | LocationField,
+    Field(union_mode="left_to_right"),
+    BeforeValidator(baseline_named),
+]
 OneOrMore = BeforeValidator(_as_list)

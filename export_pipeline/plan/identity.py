@@ -23,7 +23,7 @@ _ALSO_READ, _ARGS_ORDER = "other files read", "order of args"
 _NOT_IN_FIRST_RELEASE = (_ALSO_READ, _ARGS_ORDER)
 
 _LIBRARIES = ("tensorflow", "keras", "tf-keras", "tensorflow-transform", "numpy", "ml-dtypes")
-_NO_EFFECT = ("name", "version_number", "keep_versions", "timeout")
+_NO_EFFECT = ("name", "version_number", "keep_versions", "timeout", "baseline", "compatible")
 _BUILDER_KEYS = ("source", "args", "depends_on")
 _OTHER_SOURCES = ("weights", "preprocess")
 

@@ -66,6 +66,8 @@ class Inputs:
         exact: dict[str, Any] = {}
         if isinstance(settings.source, Location):
             exact["source"] = self._model(settings.source, is_source=True)
+        if isinstance(settings.baseline, Location):
+            exact["baseline"] = self._model(settings.baseline)
         if settings.weights:
             exact["weights"] = [self._step(entry) for entry in settings.weights]
         if (preprocess := settings.preprocess) and preprocess.from_:
