@@ -5,7 +5,6 @@ import contextlib
 import functools
 import math
 import re
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,10 +18,10 @@ from export_pipeline.inspection.contents import Contents, Role, Stored
 from export_pipeline.transforms.checkpoint.statistics import is_numeric
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.savedmodel.interface import Signature, TensorInfo
-from export_pipeline.transforms.sources.keras_archive import WeightsOnly, read_archive
+from export_pipeline.transforms.sources.keras_archive import WEIGHTS, WeightsOnly, read_archive
 from export_pipeline.transforms.sources.keras_config import settings_of
-from export_pipeline.transforms.sources.keras_model import archive_format
-from export_pipeline.transforms.sources.source import Source
+from export_pipeline.transforms.sources.keras_layout import unpack
+from export_pipeline.transforms.sources.keras_model import KerasSource
 from export_pipeline.transforms.weights.names import in_natural_order
 
 _CHUNK_VALUES = 1 << 20
@@ -38,23 +37,25 @@ _WEIGHT_NAMES = {
 }
 
 
-def open_keras(source: Source, scratch: Path, stack: contextlib.ExitStack) -> Contents:
+def open_keras(source: KerasSource, scratch: Path, stack: contextlib.ExitStack) -> Contents:
     """The weights can be read for as long as `stack` is open."""
     contents = Contents(source, "Keras weights")
+    weights, is_hdf5 = source.weights or source.path, True
     with contextlib.suppress(WeightsOnly):
-        archive = read_archive(source.path)
-        contents.format = "Keras HDF5 file" if archive.is_hdf5 else "Keras file"
+        archive = read_archive(source.path, source.weights)
+        is_hdf5 = archive.is_hdf5
+        contents.format = "Keras HDF5 file" if is_hdf5 and not source.weights else source.title
         contents.written_by = f"Keras {archive.keras_version}"
         contents.keras_config = archive.config
         contents.signatures = _signatures(archive.config)
         contents.ops = collections.Counter(layer["class_name"] for layer in layers(archive.config))
-    weights = _unpacked(source.path, scratch)
-    if weights.is_dir():
-        assets = weights / "assets"
+    if not is_hdf5:
+        # HDF5 seeks all the time, and each seek in a zip entry reads it from the start.
+        unpack(weights, scratch / "unpacked")
+        assets, weights = scratch / "unpacked/assets", scratch / "unpacked" / WEIGHTS
         contents.assets = {
             f.relative_to(assets).as_posix(): f for f in assets.rglob("*") if f.is_file()
         }
-        weights /= "model.weights.h5"
     file = stack.enter_context(h5py.File(weights, "r"))
     datasets: list[Any] = []
     file.visititems(
@@ -78,15 +79,6 @@ def layers(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 def layer_name(layer: dict[str, Any]) -> str:
     return str(settings_of(layer).get("name", layer.get("name")))
-
-
-def _unpacked(path: Path, scratch: Path) -> Path:
-    """HDF5 seeks all the time, and each seek in a zip entry reads it from the start."""
-    if path.is_dir() or archive_format(path) != "zip":
-        return path
-    with zipfile.ZipFile(path) as archive:
-        archive.extractall(scratch / "unpacked")
-    return scratch / "unpacked"
 
 
 def _stored(file: Path, dataset: Any) -> Stored:

@@ -1,4 +1,3 @@
-import json
 import os
 import zipfile
 
@@ -12,26 +11,11 @@ import tf_keras
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.sources.keras_file import load_keras
 from export_pipeline.transforms.tracing.save import save_traced
+from tests.sources.keras_files import edit_layers, saved
 from tests.tracing.answers import assert_answers
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 BOTH = [(keras, ".keras"), (keras, ".h5"), (tf_keras, ".keras"), (tf_keras, ".h5")]
-
-
-def saved(path, library, *layers, shape=(2,)):
-    value = x = library.Input(shape, name="x")
-    for layer in layers:
-        value = layer(value)
-    (model := library.Model(x, value)).save(path)
-    return model
-
-
-def edit_layers(path, change):
-    with h5py.File(path, "r+") as file:
-        config = json.loads(file.attrs["model_config"])
-        for layer in config["config"]["layers"][1:]:
-            change(layer)
-        file.attrs["model_config"] = json.dumps(config)
 
 
 @pytest.mark.parametrize(("library", "suffix"), BOTH)

@@ -128,7 +128,7 @@ def test_training_goes_on_from_the_optimizer_in_an_h5_file(tmp_path, library, ki
     model.train_on_batch(X, 9 * X)
     model.save(str(tmp_path / "model.h5"))
     work = export(tmp_path, tmp_path / "model.h5", format="keras", verify="none")
-    resumed = keras.models.load_model(work.result / "model.keras")
+    resumed = library.models.load_model(work.result / "model.keras")
     resumed.run_eagerly = True
     for one in (model, resumed):
         one.train_on_batch(X, -X)

@@ -7,6 +7,7 @@ from pathlib import Path
 from export_pipeline.transforms.checkpoint.lfs import refuse_lfs_pointer
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.sources import checkpoint, keras_model
+from export_pipeline.transforms.sources.keras_json import KerasJsonSource
 from export_pipeline.transforms.sources.saved_model import SavedModelSource
 from export_pipeline.transforms.sources.source import Source, versions_in
 from export_pipeline.transforms.sources.transform_output import TransformOutput
@@ -17,12 +18,13 @@ KINDS: tuple[type[Source], ...] = (
     TransformOutput,
     keras_model.KerasSource,
     checkpoint.CheckpointSource,
+    KerasJsonSource,
 )
 """The first that recognises a path has it."""
 
 _EXPECTED = (
-    "A source is a SavedModel, a folder of versions, a .keras or .h5 file, a tf.Transform output, "
-    "a checkpoint, or a builder written as file.py:function."
+    "A source is a SavedModel, a folder of versions, a .keras or .h5 file, Keras JSON beside its "
+    "weights, a tf.Transform output, a checkpoint, or a builder written as file.py:function."
 )
 
 

@@ -1,7 +1,8 @@
 """The optimizer state in an `.h5` file.
 
 Keras 3 builds the optimizer of such a file for no variables at all, fails to fill it, and leaves
-a model that cannot be trained.
+a model that cannot be trained. Keras 2 may load a legacy optimizer, which a `.keras` file cannot
+hold.
 """
 
 from pathlib import Path
@@ -13,22 +14,40 @@ import numpy as np
 import tensorflow as tf
 
 from export_pipeline.transforms.checkpoint.slots import slot_name
+from export_pipeline.transforms.compat.keras_types import is_keras
 from export_pipeline.transforms.live import optimizers
 
 
 def mend_optimizer(model: Any, file: Path) -> None:
-    """Gives a model that Keras 3 loaded a working optimizer, with the file's state if that fits."""
-    broken = getattr(model, "optimizer", None)
-    if not isinstance(broken, keras.Optimizer) or not (file.is_file() and h5py.is_hdf5(file)):
+    """Gives a loaded model an optimizer that works and saves, with the file's state if it fits."""
+    loaded = getattr(model, "optimizer", None)
+    if loaded is None or not (file.is_file() and h5py.is_hdf5(file)):
         return
-    inner = optimizers.unwrapped(broken)
-    optimizer = type(inner).from_config(inner.get_config())
-    optimizer.build(model.trainable_variables)
-    model.optimizer = optimizer
+    inner = optimizers.unwrapped(loaded)
+    if isinstance(inner, keras.Optimizer):
+        model.optimizer = type(inner).from_config(inner.get_config())
+        model.optimizer.build(model.trainable_variables)
+    elif is_keras(inner, "OptimizerV2"):
+        _replace_legacy(model, inner)
+    else:
+        return
     pairs = _pairs(model, _read(file))
     if all(tuple(variable.shape) == value.shape for variable, value in pairs):
         for variable, value in pairs:
             variable.assign(value)
+
+
+def _replace_legacy(model: Any, legacy: Any) -> None:
+    import tf_keras
+
+    settings = legacy.get_config()
+    decay = settings.pop("decay", 0)
+    optimizer = getattr(tf_keras.optimizers, type(legacy).__name__).from_config(settings)
+    if decay:
+        rate = tf_keras.optimizers.schedules.InverseTimeDecay(settings["learning_rate"], 1, decay)
+        optimizer = type(optimizer)(**settings | {"learning_rate": rate})
+    saved = tf_keras.saving.serialize_keras_object(optimizer)
+    model.compile_from_config(model.get_compile_config() | {"optimizer": saved})
 
 
 def _read(file: Path) -> list[tuple[str, np.ndarray]]:

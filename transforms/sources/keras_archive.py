@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import shutil
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import IO, Any
 import h5py
 
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.sources.keras_config import Config, objects_in, settings_of
 from export_pipeline.transforms.sources.keras_model import archive_format
 
 MAX_ENTRIES = 100_000
@@ -22,7 +22,7 @@ MAX_EXPANSION = 200
 FREE_BYTES = 64 * 2**20
 """What any file may expand to."""
 
-_WEIGHTS = "model.weights.h5"
+WEIGHTS = "model.weights.h5"
 _DAMAGE = (zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError, ValueError, KeyError)
 
 
@@ -32,49 +32,34 @@ class WeightsOnly(ExportError):
 
 @dataclass(frozen=True)
 class KerasArchive:
-    """A `.keras` file (zipped or not) or a whole-model HDF5 file that passed its checks."""
+    """A model's config and weights that passed their checks."""
 
     path: Path
+    weights: Path
+    """`path` itself, unless that is JSON."""
     is_hdf5: bool
-    config: dict[str, Any]
+    """Whether the weights are laid out as in an `.h5` file, and not as in a `.keras` file."""
+    config: Config
     keras_version: str
 
     @property
-    def is_from_keras_3(self) -> bool:
-        return not self.keras_version.startswith(("0.", "1.", "2."))
-
-    def loadable(self, config: dict[str, Any], folder: Path) -> Path:
-        """This file with `config` in it, under the suffix by which Keras tells formats apart."""
-        if self.path.is_dir():
-            return self.path
-        target = folder / ("model.h5" if self.is_hdf5 else "model.keras")
-        target.unlink(missing_ok=True)
-        if config == self.config:
-            target.symlink_to(self.path.absolute())
-        elif self.is_hdf5:
-            shutil.copyfile(self.path, target)
-            with h5py.File(target, "r+") as file:
-                file.attrs["model_config"] = json.dumps(config)
-        else:
-            with zipfile.ZipFile(self.path) as old, zipfile.ZipFile(target, "w") as new:
-                new.writestr("config.json", json.dumps(config))
-                for name in set(old.namelist()) - {"config.json"}:
-                    with old.open(name) as entry, new.open(name, "w", force_zip64=True) as copy:
-                        shutil.copyfileobj(entry, copy)
-        return target
+    def library(self) -> str:
+        """The package that goes on from the Keras that wrote it. Keras Core 0.1 became Keras 3."""
+        return "tf_keras" if self.keras_version.startswith(("1.", "2.")) else "keras"
 
 
-def read_archive(path: Path) -> KerasArchive:
-    """Checks a Keras file and reads its config. It imports no Keras and runs nothing."""
-    with _as_damage(path):
+def read_archive(path: Path, weights: Path | None = None) -> KerasArchive:
+    """Checks a Keras file, or JSON and its `weights`. It imports no Keras and runs nothing."""
+    with as_damage(path):
+        if weights:
+            return _read_json(path, weights)
         if path.is_dir():
-            _check_hdf5(path / _WEIGHTS, path, (path / _WEIGHTS).stat().st_size)
-            return KerasArchive(path, False, _parse((path / "config.json").read_bytes()), "3")
+            return _read_folder(path)
         return _read_hdf5(path) if archive_format(path) == "hdf5" else _read_zip(path)
 
 
 @contextlib.contextmanager
-def _as_damage(path: Path) -> Iterator[None]:
+def as_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except ExportError:
@@ -83,44 +68,72 @@ def _as_damage(path: Path) -> Iterator[None]:
         raise ExportError(f"{path} is damaged or cut short ({error}). Copy it again.") from error
 
 
+def _read_json(path: Path, weights: Path) -> KerasArchive:
+    _check_config_size(path, path.name, path.stat().st_size)
+    with as_damage(weights):
+        _check_hdf5(weights, weights, weights.stat().st_size)
+        with h5py.File(weights, "r") as file:
+            is_hdf5 = "model_weights" in file or any("layer_names" in key for key in file.attrs)
+    config = _parse(path.read_bytes())
+    return KerasArchive(path, weights, is_hdf5, config, _version(config, config))
+
+
+def _read_folder(path: Path) -> KerasArchive:
+    _check_hdf5(path / WEIGHTS, path, (path / WEIGHTS).stat().st_size)
+    config, notes = _parse((path / "config.json").read_bytes()), path / "metadata.json"
+    metadata = _parse(notes.read_bytes()) if notes.is_file() else {}
+    return KerasArchive(path, path, False, config, _version(metadata, config))
+
+
 def _read_zip(path: Path) -> KerasArchive:
     size = path.stat().st_size
     with zipfile.ZipFile(path) as archive:
         entries = archive.infolist()
         _check_expansion(path, sum(entry.file_size for entry in entries), size, len(entries))
         names = archive.namelist()
-        if "config.json" not in names or _WEIGHTS not in names:
+        if "config.json" not in names or WEIGHTS not in names:
             raise ExportError(
-                f"{path} is a zip file, but not a Keras model: it lacks config.json or {_WEIGHTS}. "
+                f"{path} is a zip file, but not a Keras model: it lacks config.json or {WEIGHTS}. "
                 "If a model lies inside, unpack it first."
             )
         for entry in entries:
-            if entry.filename.startswith("/") or ".." in Path(entry.filename).parts:
+            steps = entry.filename.replace("\\", "/").split("/")
+            if not steps[0] or ".." in steps:
                 raise ExportError(f"{path} has an entry that leaves its folder: {entry.filename}.")
-            if entry.filename.endswith(".json") and entry.file_size > MAX_CONFIG_BYTES:
-                raise ExportError(
-                    f"{path}: {entry.filename} is over the limit of {MAX_CONFIG_BYTES >> 20} MB."
-                )
+            if entry.filename.endswith(".json"):
+                _check_config_size(path, entry.filename, entry.file_size)
         if damaged := archive.testzip():
             raise ExportError(f"{path}: the checksum of {damaged} is wrong. Copy the file again.")
-        with archive.open(_WEIGHTS) as weights:
+        with archive.open(WEIGHTS) as weights:
             _check_hdf5(weights, path, size)
         metadata = _parse(archive.read("metadata.json")) if "metadata.json" in names else {}
         config = _parse(archive.read("config.json"))
-    return KerasArchive(path, False, config, str(metadata.get("keras_version", "3")))
+    return KerasArchive(path, path, False, config, _version(metadata, config))
 
 
 def _read_hdf5(path: Path) -> KerasArchive:
     _check_hdf5(path, path, path.stat().st_size)
     with h5py.File(path, "r") as file:
-        config, version = file.attrs.get("model_config"), file.attrs.get("keras_version", "2.")
-    if config is None:
+        metadata = dict(file.attrs)
+    if "model_config" not in metadata:
         raise WeightsOnly(
-            f"{path} holds only weights, and no model. Write a builder that makes the model and "
-            "calls load_weights on this file, and give that as the source: file.py:function."
+            f"{path} holds only weights, and no model. Give the model's JSON beside it as the "
+            "source, or a builder (file.py:function) that makes the model and calls load_weights."
         )
-    version = version.decode() if isinstance(version, bytes) else str(version)
-    return KerasArchive(path, True, _parse(config), version)
+    config = _parse(metadata["model_config"])
+    return KerasArchive(path, path, True, config, _version(metadata, config))
+
+
+def _version(metadata: dict[str, Any], config: Config) -> str:
+    """Where none is recorded, an input's shape tells: Keras 3 has it under another key."""
+    if version := metadata.get("keras_version"):
+        return version.decode() if isinstance(version, bytes) else str(version)
+    return "3.x" if any("batch_shape" in settings_of(x) for x in objects_in(config)) else "2.x"
+
+
+def _check_config_size(path: Path, name: str, size: int) -> None:
+    if size > MAX_CONFIG_BYTES:
+        raise ExportError(f"{path}: {name} is over the limit of {MAX_CONFIG_BYTES >> 20} MB.")
 
 
 def _parse(text: str | bytes) -> dict[str, Any]:

@@ -20,6 +20,11 @@ _HDF5 = b"\x89HDF\r\n\x1a\n"
 class KerasSource(LiveSource):
     kind, title = "keras", "Keras file"
 
+    @property
+    def weights(self) -> Path | None:
+        """The file of weights, where that is not the model's own."""
+        return None
+
     @classmethod
     def recognise(cls, path: Path) -> Self | None:
         is_unzipped = all((path / name).is_file() for name in ("config.json", "model.weights.h5"))
@@ -30,7 +35,7 @@ class KerasSource(LiveSource):
     def load(self, *, trusted: bool = False, to_train_on: bool = False) -> Any:
         from export_pipeline.transforms.sources.keras_file import load_keras
 
-        model = load_keras(self.path, trusted, with_optimizer=to_train_on)
+        model = load_keras(self.path, trusted, to_train_on, self.weights)
         if to_train_on:
             from export_pipeline.transforms.live.policy import pin_layers
             from export_pipeline.transforms.sources.hdf5_optimizer import mend_optimizer

@@ -136,17 +136,17 @@ def _used_by(function: Any) -> _Children:
             yield name if is_step else None, cell.cell_contents
     parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
     yield from ((p.name, p.default) for p in parameters if p.default is not p.empty)
-    names = dict.fromkeys(_global_names(code))
+    names = dict.fromkeys(global_names(code))
     yield from (
         (name, function.__globals__[name]) for name in names if name in function.__globals__
     )
 
 
-def _global_names(code: CodeType) -> Iterator[str]:
+def global_names(code: CodeType) -> Iterator[str]:
     yield from (i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL")
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _global_names(constant)
+            yield from global_names(constant)
 
 
 def _numbered(items: Any) -> _Children:
