@@ -5,7 +5,14 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    WrapValidator,
+    model_validator,
+)
 
 from export_pipeline.transforms.text import suggestion
 
@@ -54,6 +61,21 @@ class FunctionName(str):
         return self.module.endswith(".py")
 
 
+class InMemory(FunctionName):
+    """A builder in the caller's process, where the stages that need its model must run."""
+
+    model: Callable[[], Any]
+
+    @classmethod
+    def of(cls, name: str, model: Callable[[], Any]) -> Self:
+        self = cls(f"<memory>:{name}")
+        self.model = model
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FunctionName, (str(self),)  # Other stages get only the name.
+
+
 def _function(text: str) -> FunctionName:
     if not FunctionName.PATTERN.fullmatch(text):
         raise ValueError("write it as file.py:function or package.module:function")
@@ -73,7 +95,12 @@ def _path(value: Any) -> Any:
 
 LocationField = Annotated[str, BeforeValidator(_path), AfterValidator(Location)]
 FunctionField = Annotated[str, AfterValidator(_function)]
-SourceField = Annotated[str, BeforeValidator(_path), AfterValidator(_source)]
+SourceField = Annotated[
+    str,
+    BeforeValidator(_path),
+    AfterValidator(_source),
+    WrapValidator(lambda value, read: value if isinstance(value, InMemory) else read(value)),
+]
 
 
 class Section(BaseModel):

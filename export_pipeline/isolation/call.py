@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from export_pipeline.isolation import debugging
+from export_pipeline.isolation.caller import running_scripts
 from export_pipeline.isolation.child import Advanced, Request, Returned
 from export_pipeline.isolation.keras_choice import environment_for_child
 from export_pipeline.isolation.launch import ForkServer, prepare_children
@@ -40,7 +41,11 @@ class ChildTimedOut(ExportError):
 
 
 def run_in_child(
-    function: str, *arguments: Any, timeout: float | None = None, import_path: Sequence[str] = ()
+    function: str,
+    *arguments: Any,
+    timeout: float | None = None,
+    import_path: Sequence[str] = (),
+    off_limits: Sequence[str] = (),
 ) -> Any:
     """Calls `module:function` in a new process, and returns what it returns.
 
@@ -48,6 +53,7 @@ def run_in_child(
     the child prints on stdout goes to our stderr; its own stderr shows only after a crash or with
     `--debug`. Its `Progress` reaches this thread's listener. `timeout` leaves out the time that
     TensorFlow takes to import, and `import_path` is searched for modules before `sys.path`.
+    The child refuses to run the caller's script, and the files in `off_limits`.
     """
     request = Request(
         function,
@@ -55,6 +61,7 @@ def run_in_child(
         environment_for_child(),
         str(Path.cwd()),
         [*import_path, *sys.path],
+        [*running_scripts(), *off_limits],
     )
     with contextlib.closing(_Child(prepare_children())) as child:
         return child.call(request, timeout)

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from export_pipeline.isolation import debugging
+from export_pipeline.isolation.caller import forbid_running
 from export_pipeline.isolation.keras_choice import reopen_keras_choice
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.progress import listening
@@ -36,6 +37,8 @@ class Request:
     environment: dict[str, str]
     directory: str
     import_path: list[str]
+    off_limits: list[str]
+    """The caller's own files, which the child must not run."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,7 @@ def _adopt(request: Request) -> None:
     if random := sys.modules.get("numpy.random"):
         random.seed()  # Or every child would draw the same numbers.
     reopen_keras_choice()
+    forbid_running(request.off_limits)
 
 
 def _outcome(request: Request) -> bytes:

@@ -3,13 +3,14 @@
 None of them raises: a failure travels on inside the job, so that it costs only its own export.
 """
 
+import pkgutil
 import re
 import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from export_pipeline.config.fields import FunctionName
+from export_pipeline.config.fields import FunctionName, InMemory
 from export_pipeline.isolation import (
     ChildDied,
     ChildTimedOut,
@@ -39,7 +40,7 @@ class Step:
 
     name: str
     function: str | None
-    """The `module:function` that a child process runs."""
+    """The `module:function` that a child process runs, unless it needs a model in our memory."""
     then: Callable[[Job, WorkerFiles], Job] = lambda job, worker: job
     """What this process does afterwards."""
     wanted: Callable[[Job], object] = lambda job: True
@@ -97,6 +98,8 @@ class Step:
     def _call(self, job: Job, worker: WorkerFiles, work: Work) -> Work:
         assert self.function
         limit, source = job.settings.timeout, job.settings.source
+        if isinstance(source, InMemory) and self.calls_builder(work):
+            return pkgutil.resolve_name(self.function)(work, worker.new_folder(self.name))
         try:
             return run_in_child(
                 self.function,
@@ -104,6 +107,7 @@ class Step:
                 worker.new_folder(self.name),
                 timeout=None if limit is None else limit - job.seconds,
                 import_path=worker.import_path() if self.calls_builder(work) else (),
+                off_limits=job.run_options.callers_files,
             )
         except ChildTimedOut:
             raise ExportError(

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from export_pipeline.config.settings import Settings
 from export_pipeline.isolation import debugging
+from export_pipeline.isolation.caller import live_modules
 from export_pipeline.plan.identity import Identity
 from export_pipeline.plan.inputs import Inputs
 from export_pipeline.plan.result import Result, Status
@@ -24,6 +25,8 @@ class RunOptions:
     """The page about the results. With one, the figures that it plots are gathered."""
     import_path: tuple[str, ...] = ()
     """Further folders in which to look for `package.module:function`."""
+    callers_files: tuple[str, ...] = field(default_factory=lambda: tuple(live_modules()))
+    """The launcher's script and its modules that hold models, which no builder may run again."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from export_pipeline.config.fields import FunctionName
+from export_pipeline.config.fields import FunctionName, InMemory
 from export_pipeline.config.settings import Settings
 from export_pipeline.transforms.sources.detect import detect
 from export_pipeline.transforms.sources.source import LiveSource
@@ -11,6 +11,8 @@ from export_pipeline.transforms.user_code.functions import call_builder
 
 def load_source(settings: Settings) -> Any:
     """What the builder returns, or what the files of a `LiveSource` hold."""
+    if isinstance(settings.source, InMemory):
+        return settings.source.model()
     if isinstance(settings.source, FunctionName):
         return call_builder(settings.source, settings.args)
     source = detect(str(settings.source))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from export_pipeline.config.fields import FunctionName
+from export_pipeline.config.fields import FunctionName, InMemory
 from export_pipeline.reads.watch import Watch
 from export_pipeline.stages import formats
 from export_pipeline.stages.loading import load_source
@@ -13,6 +13,8 @@ from export_pipeline.stages.weights import digests_after_steps
 from export_pipeline.stages.work import SourceNotes, Work
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.live import record_live_answers
+from export_pipeline.transforms.live.snapshot import captured_by, preserving
+from export_pipeline.transforms.runtime.effects import changes_state
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.sources.detect import detect
 from export_pipeline.transforms.sources.source import LiveSource, renamings
@@ -61,7 +63,8 @@ def _from_live(work: Work, folder: Path, kind: str) -> Work:
     if watch:
         work = work.with_notes(files_read=watch.reads(traced.asset_paths))
     source = SourceNotes(kind=kind, modules=[], assets=traced.asset_paths)
-    if kind == "builder":
+    is_callers = isinstance(settings.source, InMemory)
+    if kind == "builder" and not is_callers:
         source["modules"] = local_modules()
     work = replace(work, traced=traced.model.folder, reference=traced.model.folder)
     work = work.with_notes(*traced.warnings, source=source, tracked=traced.tracked)
@@ -74,9 +77,16 @@ def _from_live(work: Work, folder: Path, kind: str) -> Work:
         return work
     # Last, since these calls may change the live state.
     file = folder / "live_answers"
-    answers = record_live_answers(
-        traced.functions, traced.model, settings.samples, settings.label, file, settings.encoding
-    )
+    functions = [function.concrete for function in traced.functions.values()]
+    with preserving(captured_by(functions) if is_callers and changes_state(traced.model) else ()):
+        answers = record_live_answers(
+            traced.functions,
+            traced.model,
+            settings.samples,
+            settings.label,
+            file,
+            settings.encoding,
+        )
     return replace(work, live_answers=answers)
 
 

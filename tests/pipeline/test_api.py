@@ -30,11 +30,6 @@ def test_a_builder_may_be_given_as_a_function(tmp_path):
     assert answer(result.path) == 3.0
 
 
-def test_what_no_child_could_import_is_refused(tmp_path):
-    with pytest.raises(ExportError, match="top level of a file"):
-        export(lambda: None, tmp_path / "m")
-
-
 def test_nothing_is_published_into_the_source(tmp_path):
     source = save_scale(tmp_path / "saved", 2.0)
     before = sorted(source.rglob("*"))

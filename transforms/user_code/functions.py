@@ -28,10 +28,12 @@ _files_run: set[str] = set()
 """Code that `runpy` or `importlib.util` ran, which need not be in `sys.modules`."""
 
 
-def load_function(name: str) -> Callable[..., Any]:
-    """Imports `file.py:function` or `package.module:function`."""
+def load_function(name: str, module: ModuleType | None = None) -> Callable[..., Any]:
+    """Imports `file.py:function` or `package.module:function`, unless its `module` is given."""
     home, _, attributes = name.rpartition(":")
-    found: Any = _import_file(Path(home)) if home.endswith(".py") else _import_module(home)
+    found: Any = module or (
+        _import_file(Path(home)) if home.endswith(".py") else _import_module(home)
+    )
     for attribute in attributes.split("."):
         if not hasattr(found, attribute):
             functions = [n for n, _ in inspect.getmembers(found, callable) if n[0] != "_"]
@@ -45,7 +47,13 @@ def load_function(name: str) -> Callable[..., Any]:
 
 def call_builder(name: str, args: Mapping[str, Any]) -> Any:
     """Returns what the builder `name` builds from the keyword arguments `args`."""
-    builder = load_function(name)
+    return run_builder(load_function(name), name, args, _made_by_builders)
+
+
+def run_builder(
+    builder: Callable[..., Any], name: str, args: Mapping[str, Any], keep: list[object]
+) -> Any:
+    """Calls a builder. What it makes on the way stays alive for as long as `keep` does."""
     try:
         inspect.signature(builder).bind(**args)
     except TypeError as error:
@@ -56,7 +64,7 @@ def call_builder(name: str, args: Mapping[str, Any]) -> Any:
     from export_pipeline.transforms.user_code.recording import recording
 
     with users_code(f"The builder {name}"), recording() as made:
-        _made_by_builders.append(made)
+        keep.append(made)
         return builder(**args)
 
 

@@ -1,0 +1,82 @@
+import json
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from export_pipeline import ExportError, export
+from tests.pipeline.project import answer
+
+SPEC = [tf.TensorSpec([None], name="x")]
+
+
+def test_a_live_model_is_published_as_it_is_now(tmp_path):
+    class Twice(keras.layers.Layer):
+        def call(self, x):
+            return 2 * x
+
+    dense = keras.layers.Dense(1, use_bias=False)
+    model = keras.Sequential([keras.Input((1,), name="x"), dense, Twice()])
+    x = np.linspace(-1, 1, 40, dtype="f4")[:, None]
+
+    def again(weight):
+        dense.kernel.assign([[weight]])
+        return export(model, tmp_path / "m", samples=(x, 3 * x), depends_on=[])
+
+    first, same, other = again(1.5), again(1.5), again(1.5001)
+    assert [first.status, same.status, other.status] == ["published", "unchanged", "published"]
+    (y,) = tf.saved_model.load(first.path).signatures["serving_default"](x=[[1.0]]).values()
+    assert y.numpy().item() == 3
+    manifest = (tmp_path / "m/1/assets.extra/export.json").read_text()
+    assert json.loads(manifest)["gate"]["inputs"] == "samples"
+
+
+def test_a_model_with_state_is_left_as_it_was(tmp_path):
+    calls = tf.Variable(5.0)
+    seen = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 0.0)
+    seen.insert(tf.constant([7], tf.int64), [1.0])
+
+    @tf.function(input_signature=SPEC)
+    def serve(x):
+        seen.insert(tf.cast([calls], tf.int64), [2.0])
+        return x * calls.assign_add(1.0)
+
+    assert answer(export(serve, tmp_path / "m").path) == 6.0
+    assert calls.numpy() == 5.0
+    assert [part.numpy().tolist() for part in seen.export()] == [[7], [1.0]]
+
+
+def test_weight_steps_leave_the_live_model_alone(tmp_path):
+    module = tf.Module()
+    module.w = tf.Variable(9.0)
+    module.serve = tf.function(lambda x: x * module.w, input_signature=SPEC)
+    stored = tf.train.Checkpoint(module).write(str(tmp_path / "stored"))
+    module.w.assign(2.0)
+    steps = [{"restore": {"from": stored}}]
+    result = export(lambda: module, tmp_path / "m", format="checkpoint", weights=steps)
+    assert tf.train.load_variable(result.path, "w/.ATTRIBUTES/VARIABLE_VALUE") == 9.0
+    assert module.w.numpy() == 2.0
+
+
+@pytest.mark.parametrize(
+    ("source", "settings", "message"),
+    [
+        (np.ones(3), {}, "ndarray object cannot be traced"),
+        (lambda: None, {}, "returned None"),
+        (lambda x: x, {}, "takes 'x'"),
+        (tf.function(lambda x: x), {}, "no input signature"),
+        (tf.Module(), {"args": {"a": 1}}, "is a model already"),
+        (tf.Module(), {"precison": "int8"}, "unknown key"),
+    ],
+)
+def test_what_cannot_be_traced_is_explained(tmp_path, source, settings, message):
+    with pytest.raises(ExportError, match=message):
+        export(source, tmp_path / "m", **settings)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_unknown_column_is_told_of_without_our_files(tmp_path):
+    serve = tf.function(lambda x: x, input_signature=SPEC)
+    with pytest.raises(ExportError, match=r"^`samples` has no column for the label 'z'"):
+        export(serve, tmp_path / "m", samples={"x": [1.0], "y": [1.0]}, label="z")
