@@ -12,7 +12,7 @@ from export_pipeline.transforms.precisions import PRECISIONS
 _PREFIX = "setting_"
 _LISTS = ("depends_on", "keep_float32", "slices")
 _STRUCTURED = ("args", "outputs", "quality", "signatures", "weights", "preprocess", "server")
-_MAPS_TOO = ("samples", "max_error", "min_agreement")
+_MAPS_TOO = ("samples", "output_names", "max_error", "min_agreement")
 _THIRD_STATES = {"warmup": "samples"}
 _CHOICES = {
     "precision": tuple(PRECISIONS),
@@ -26,6 +26,7 @@ _METAVARS = {
     **dict.fromkeys(["version_number", "keep_versions"], "N"),
     "keep_float32": "PATTERN",
     **dict.fromkeys(["label", "slices"], "COLUMN"),
+    "output_names": "NAMES",
     "encoding": "NAME",
     "timeout": "SECONDS",
 }

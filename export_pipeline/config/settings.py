@@ -1,7 +1,7 @@
 """The settings of one export."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -96,6 +96,10 @@ class Settings(Section):
     )
     signatures: dict[values.Word, values.Word | TensorNames] | None = Field(
         None, min_length=1, description="The signatures to keep, as {new name: old name}."
+    )
+    output_names: Literal["layers"] | dict[values.Word, values.Word] | None = Field(
+        None,
+        description="`layers` names a Keras model's outputs after its layers. Or {new name: old}.",
     )
     strip_control_dependencies: bool = Field(
         False, description="Drop asserts, prints and writes that feed no output."
@@ -232,6 +236,8 @@ def idle_keys(given: Mapping[str, Any]) -> dict[str, str]:
         idle["args"] = "are for a builder, and `source` is not one (file.py:function)"
     if given.get("weights") and not source:
         idle["weights"] = "change a model, and there is no `source`"
+    if given.get("output_names") and not source:
+        idle["output_names"] = "rename a model's outputs, and there is no `source`"
     if given.get("label") and not given.get("samples"):
         idle["label"] = "names a column of `samples`, and there are none"
     if given.get("warmup") == "samples" and not given.get("samples"):
