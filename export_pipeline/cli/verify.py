@@ -5,6 +5,7 @@ from typing import Any
 
 from export_pipeline.cli import terminal
 from export_pipeline.config.flags import add_setting_flags, settings_in
+from export_pipeline.report import figures
 from export_pipeline.transforms.errors import ExportError, Refused, UsageError
 
 HELP = "Check that a model answers as its source does, and publish nothing."
@@ -51,8 +52,8 @@ def run(options: argparse.Namespace) -> int:
 
 def _print_figures(gate: dict[str, Any]) -> None:
     console = terminal.stdout()
-    figures = ("error", "at most", "agreement", "at least")
-    table = terminal.table("signature", "output", "loader", *figures, right=figures)
+    columns = ("error", "at most", "agreement", "at least")
+    table = terminal.table("signature", "output", "loader", *columns, right=columns)
     for row in gate["outputs"]:
         numbers = (row[key] for key in ("error", "error_limit", "agreement", "agreement_limit"))
         cells = ("" if number is None else f"{number:.4g}" for number in numbers)
@@ -62,8 +63,8 @@ def _print_figures(gate: dict[str, Any]) -> None:
     if accuracy := gate["accuracy"]:
         console.print(f"accuracy {accuracy['source']:.4f} -> {accuracy['result']:.4f}")
     if latency := gate["latency"]:
-        times = f"{latency['source_ms']:.3g} ms -> {latency['result_ms']:.3g} ms"
-        console.print(f"latency {times} at batch {latency['rows']}")
+        time = f"{figures.latency(latency)} at batch {latency['rows']}"
+        console.print(terminal.text(f"latency {time}: {figures.latency_note(latency)}"))
     for loader, why in gate["skipped"].items():
         console.print(terminal.text(f"{loader} loader: {why}"))
 

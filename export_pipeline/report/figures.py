@@ -1,7 +1,7 @@
 """Figures as people read them, in the page and in the terminal. A missing one is a dash."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich import filesize
@@ -46,6 +46,24 @@ def size(count: int | None) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def milliseconds(median: float, spread: Sequence[float] | None) -> str:
+    """A time with its 10th and 90th percentiles, such as `1.2 ms (1.1 to 1.4)`."""
+    return f"{number(median)} ms" + (f" ({' to '.join(map(number, spread))})" if spread else "")
+
+
+def latency(timed: Mapping[str, Any]) -> str:
+    """The result's time, from the gate's `latency`."""
+    return milliseconds(timed["result_ms"], timed.get("result_range"))
+
+
+def latency_note(timed: Mapping[str, Any]) -> str:
+    """How that compares with the source's. A difference that may be noise is not shown."""
+    if timed.get("change", "none") == "none":
+        return "no clear change from the source"
+    before = milliseconds(timed["source_ms"], timed["source_range"])
+    return f"{timed['result_ms'] / timed['source_ms']:.2f}× the source's {before}"
 
 
 def tensor_change(weight: Mapping[str, Any]) -> str:

@@ -57,6 +57,9 @@ def _environment() -> jinja2.Environment:
     environment.globals |= {"size": figures.size, "version": export_pipeline.__version__}
     environment.filters |= {
         "counted": figures.counted,
+        "latency": figures.latency,
+        "latency_note": figures.latency_note,
+        "milliseconds": figures.milliseconds,
         "number": figures.number,
         "outline": charts.outline,
         "percent": figures.percent,

@@ -20,6 +20,7 @@ from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.writing import copy_folder
 from export_pipeline.transforms.sources.detect import detect
 from export_pipeline.transforms.weights.inventory import second_moments
+from export_pipeline.versions.manifest import MANIFEST
 
 
 def port(work: Work, folder: Path) -> Work:
@@ -34,7 +35,7 @@ def port(work: Work, folder: Path) -> Work:
         plan, search = planner.plan(work.precision, _as_the_source_stores(work)), None
     result = folder / "model"
     apply_plan(planner.draft, plan, result)
-    _forget_stale_extras(work, result)
+    (result / MANIFEST).unlink(missing_ok=True)  # It describes the source.
     if work.carried:
         copy_folder(work.carried, result)
     return replace(work, result=result).with_notes(
@@ -55,6 +56,8 @@ def port_of(work: Work) -> Port:
         work.signatures,
         settings.device,
         settings.strip_control_dependencies,
+        xla=settings.server.xla,
+        will_be_run=settings.verify != "none",
     )
 
 
@@ -86,14 +89,6 @@ def _search(
     limits = Limits.of(settings, planner.source_precision, recipe.precision)
     ranking = Ranking(planner, second_moments(planner.draft.model.checkpoint))
     return Search(recipe, ranking, limits, scratch).run(calls)
-
-
-def _forget_stale_extras(work: Work, result: Path) -> None:
-    """The source's manifest describes the source, and its warm-up may name other signatures."""
-    extras = result / "assets.extra"
-    (extras / "export.json").unlink(missing_ok=True)
-    if work.signatures or not work.settings.warmup:
-        (extras / "tf_serving_warmup_requests").unlink(missing_ok=True)
 
 
 def _size(model: Path) -> int:

@@ -1,10 +1,12 @@
 """The verify stage: the gate, and then the warm-up requests."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from export_pipeline.stages import formats
 from export_pipeline.stages.port import needs_samples
+from export_pipeline.stages.serving import changes_kernels, check_serving
 from export_pipeline.stages.warmup import warm_up, warm_up_failure
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import Refused
@@ -32,7 +34,7 @@ def verify(work: Work, folder: Path) -> Work:
     else:
         report = Report(settings.verify, loaders=["checkpoint"])
     work = work.with_notes(*report.warnings, gate=report.to_json())
-    return warm_up(work) if is_served else work
+    return warm_up(check_serving(work)) if is_served else work
 
 
 def verify_existing(work: Work, folder: Path) -> Work:
@@ -51,7 +53,7 @@ def verify_existing(work: Work, folder: Path) -> Work:
     if failure := warm_up_failure(work):
         report.failures.append(failure)
         raise _refusal(work, result.folder, report)
-    return work.with_notes(*report.warnings, gate=report.to_json())
+    return check_serving(work.with_notes(*report.warnings, gate=report.to_json()))
 
 
 def _gate(work: Work, result: Path) -> Report:
@@ -69,6 +71,9 @@ def _gate(work: Work, result: Path) -> Report:
         plan.get("ops") or _rounds_anew(work.reference, result)
     )
     limits = Limits.of(settings, None if changes else source_precision, precision)
+    if changes_kernels(work):
+        fusing = Limits().for_tracing(source_precision).default_error
+        limits = replace(limits, default_error=max(limits.default_error, fusing))
     live = None
     if work.live_answers and work.traced:
         live = Live(work.traced, work.live_answers, limits.for_tracing(source_precision))
@@ -84,6 +89,7 @@ def _gate(work: Work, result: Path) -> Report:
             soft_placement=bool(settings.device),
             live=live,
             encoding=settings.encoding,
+            xla=settings.server.xla,
         )
     )
     if report.failures:

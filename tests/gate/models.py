@@ -2,10 +2,15 @@
 
 import numpy as np
 import tensorflow as tf
+from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
+from export_pipeline.config.settings import Settings
+from export_pipeline.stages.port import port
+from export_pipeline.stages.work import Work
 from export_pipeline.transforms.samples.calls import make_calls
 from export_pipeline.transforms.savedmodel.model import SavedModel
 
+WARMUP = "assets.extra/tf_serving_warmup_requests"
 X = tf.TensorSpec([None], tf.float32, name="x")
 IDS = tf.TensorSpec([None], tf.int64, name="ids")
 WORDS = tf.TensorSpec([None], tf.string, name="words")
@@ -82,3 +87,20 @@ def generated(folder):
     """Every generated value, by input."""
     calls = make_calls(SavedModel(folder), None)
     return {n: np.concatenate([c.inputs[n].reshape(-1) for c in calls]) for n in calls[0].inputs}
+
+
+def ported(source, tmp_path, **keys):
+    settings = Settings(name="model", source=str(source), **keys)
+    (folder := tmp_path / "port").mkdir()
+    return port(Work(settings, traced=source, reference=source), folder)
+
+
+def warmup_requests(folder):
+    records = tf.data.TFRecordDataset(str(folder / WARMUP)).as_numpy_iterator()
+    requests = [PredictionLog.FromString(record).predict_log.request for record in records]
+    return {
+        request.model_spec.signature_name: {
+            n: tf.make_ndarray(t) for n, t in request.inputs.items()
+        }
+        for request in requests
+    }

@@ -9,6 +9,7 @@ from export_pipeline.transforms.gate.check import Live, Trial, check
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.live import record_live_answers
 from export_pipeline.transforms.runtime.runner import ModelRunner
+from export_pipeline.transforms.runtime.timing import Timing
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from tests.gate.models import (
     IDS,
@@ -170,7 +171,7 @@ def noisy(gain, **options):
 def test_unseeded_random_ops_draw_alike_and_are_still_compared(tmp_path, jit_compile):
     source = save(tmp_path / "a", noisy(1.0, jit_compile=jit_compile))
     before = contents(source)
-    assert not check(Trial(source, source)).failures
+    assert not check(Trial(source, source, xla=jit_compile)).failures
     assert contents(source) == before
     assert "'noisy'" in failure_of(source, save(tmp_path / "b", noisy(1.1)))
 
@@ -248,7 +249,7 @@ def test_signatures_that_the_samples_do_not_fit_are_named(several, tmp_path):
 def test_samples_that_cannot_be_used_are_errors(several, tmp_path):
     unfit = save_samples(tmp_path / "unfit.npz", p=[1.0], q=[1.0])
     rejected = save_samples(tmp_path / "nan.npz", x=[np.nan, 1.0], other=[0, 0])
-    fine = save_samples(tmp_path / "fine.npz", x=[1.0], grade=[0.5])
+    fine = save_samples(tmp_path / "fine.npz", x=[1.0], grade=["good"])
     for options, reason in (
         ({}, "needs samples: sound"),
         ({"samples": unfit}, r"unfit\.npz.*'x'"),
@@ -322,18 +323,34 @@ def time_by_host(monkeypatch, milliseconds):
 
     def fake(runner, *_, **__):
         timed.add(runner.model.folder)
-        return milliseconds(runner, len(timed) > 1)
+        ms = milliseconds(runner, len(timed) > 1)
+        return Timing(ms, ms, ms, runs=9)
 
-    monkeypatch.setattr(ModelRunner, "milliseconds", fake)
+    monkeypatch.setattr(ModelRunner, "timing", fake)
 
 
 def test_a_host_that_became_busy_is_no_reason_to_warn(double, tmp_path, monkeypatch):
     time_by_host(monkeypatch, lambda _, is_busy: 9.0 if is_busy else 1.0)
     report = check(Trial(double, save(tmp_path, traced(lambda x: {"y": x + x}, X))))
-    assert (report.latency.source_ms, report.latency.result_ms, report.warnings) == (9, 9, [])
+    assert (report.latency.source.ms, report.latency.result.ms, report.warnings) == (9, 9, [])
 
 
 def test_the_same_ops_are_never_called_slower(double, copy, monkeypatch):
     time_by_host(monkeypatch, lambda runner, _: 1.0 if runner.model.folder == double else 9.0)
     report = check(Trial(double, copy))
-    assert (report.latency.source_ms, report.latency.result_ms, report.warnings) == (1, 9, [])
+    assert (report.latency.source.ms, report.latency.result.ms, report.warnings) == (1, 9, [])
+
+
+@pytest.mark.parametrize(
+    ("function", "turns", "change"),
+    [
+        (lambda x: {"y": x + x}, [9, 1, 1, 9], "faster"),
+        (lambda x: {"y": x + x}, [9, 1, 1, 1], "none"),  # The host had been busy.
+        (None, [9, 1, 1, 9], "none"),  # The very same ops.
+    ],
+)
+def test_a_speed_up_must_show_twice(double, copy, tmp_path, monkeypatch, function, turns, change):
+    times = iter(turns)
+    time_by_host(monkeypatch, lambda *_: next(times))
+    result = save(tmp_path / "other", traced(function, X)) if function else copy
+    assert check(Trial(double, result)).to_json()["latency"]["change"] == change

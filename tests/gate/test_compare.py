@@ -10,9 +10,10 @@ from hypothesis.extra.numpy import arrays
 
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.compare import compare
+from export_pipeline.transforms.gate.latency import Latency, change_between
 from export_pipeline.transforms.gate.limits import Limits
-from export_pipeline.transforms.gate.report import Latency
 from export_pipeline.transforms.runtime.call import Call
+from export_pipeline.transforms.runtime.timing import Timing
 
 NAN, INF = np.nan, np.inf
 UNSET = SimpleNamespace(max_error=None, min_agreement=None, max_accuracy_drop=None, quality={})
@@ -215,6 +216,12 @@ def test_a_map_sets_limits_by_output_and_must_name_real_ones():
 
 
 def test_only_a_real_slowdown_is_worth_a_warning():
-    assert "slower" in Latency("serve", 1, source_ms=10, result_ms=17).warnings()[0]
-    assert not Latency("serve", 1, source_ms=10, result_ms=10.5).warnings()
-    assert not Latency("serve", 1, source_ms=0.02, result_ms=0.06).warnings()
+    def warnings(source_ms, result_ms, spread=0.0):
+        times = [Timing(ms, ms - spread, ms + spread, runs=9) for ms in (source_ms, result_ms)]
+        return Latency("serve", 1, *times, change_between(*times)).warnings()
+
+    assert "slower" in warnings(10, 17)[0]
+    assert not warnings(10, 17, spread=4)
+    assert not warnings(10, 12)
+    assert not warnings(10, 10.5)
+    assert not warnings(0.02, 0.06)

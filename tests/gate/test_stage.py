@@ -1,28 +1,23 @@
 import json
-import shutil
 
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
-from export_pipeline.config.settings import Settings
-from export_pipeline.stages.port import port
 from export_pipeline.stages.verify import verify, verify_existing
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError
 from tests.gate.models import (
-    IDS,
-    X,
+    WARMUP,
     classifier_weights,
+    ported,
     save,
     save_classifier,
     save_samples,
-    save_session,
     traced,
+    warmup_requests,
 )
 
-WARMUP = "assets.extra/tf_serving_warmup_requests"
 INPUTS = np.random.default_rng(1).normal(size=(50, 64)).astype(np.float32)
 
 
@@ -36,23 +31,6 @@ def samples(tmp_path):
     labels = (INPUTS @ classifier_weights()).argmax(axis=1)
     labels[:5] = (labels[:5] + 1) % 64
     return save_samples(tmp_path / "rows.npz", rows=INPUTS, label=labels)
-
-
-def ported(source, tmp_path, **keys):
-    settings = Settings(name="model", source=str(source), **keys)
-    (folder := tmp_path / "port").mkdir()
-    return port(Work(settings, traced=source, reference=source), folder)
-
-
-def warmup_requests(folder):
-    records = tf.data.TFRecordDataset(str(folder / WARMUP)).as_numpy_iterator()
-    requests = [PredictionLog.FromString(record).predict_log.request for record in records]
-    return {
-        request.model_spec.signature_name: {
-            n: tf.make_ndarray(t) for n, t in request.inputs.items()
-        }
-        for request in requests
-    }
 
 
 def test_a_float16_port_passes_with_its_figures_and_warm_up(classifier, samples, tmp_path):
@@ -71,7 +49,9 @@ def test_a_float16_port_passes_with_its_figures_and_warm_up(classifier, samples,
     assert (gate["mode"], gate["inputs"], gate["rows"]) == ("outputs", "samples", 50)
     assert gate["accuracy"]["source"] == gate["accuracy"]["result"] == 45 / 50
     assert gate["warmup"] == ["serving_default"]
-    assert (warmup_requests(work.result)["serving_default"]["rows"] == INPUTS[:1]).all()
+    made_up = warmup_requests(work.result)["serving_default"]["rows"]
+    assert made_up.shape == (1, 64)
+    assert not np.isin(made_up, INPUTS).any()
 
 
 def test_a_refusal_names_the_output_the_limit_and_the_tensor(classifier, tmp_path):
@@ -102,7 +82,7 @@ def test_a_port_that_is_wrong_on_purpose_is_refused(classifier, tmp_path):
 
 
 @pytest.mark.parametrize("gate", [verify, verify_existing])
-def test_making_a_half_model_mixed_is_a_change_of_precision(tmp_path, gate):
+def test_making_a_half_model_mixed_is_a_change_of_precision(samples, tmp_path, gate):
     module = tf.Module()
     module.kernel = tf.Variable(classifier_weights().astype(np.float16))
 
@@ -111,7 +91,7 @@ def test_making_a_half_model_mixed_is_a_change_of_precision(tmp_path, gate):
 
     serve = tf.function(serve, input_signature=[tf.TensorSpec([None, 64])])
     tf.saved_model.save(module, tmp_path / "half", serve)
-    work = ported(tmp_path / "half", tmp_path, precision="mixed_float16")
+    work = ported(tmp_path / "half", tmp_path, precision="mixed_float16", samples=samples)
     figure = gate(work, tmp_path).notes["gate"]["outputs"][0]
     assert 1e-5 < figure["error"] < figure["error_limit"] == 0.05
 
@@ -136,57 +116,7 @@ def test_lesser_modes_compare_nothing_and_say_so(classifier, samples, tmp_path, 
     assert gate["warmup"] == ["serving_default"]
 
 
-def test_warm_up_leaves_out_signatures_that_change_state(tmp_path):
-    seen, generator = tf.Variable(0.0), tf.random.Generator.from_seed(1)
-    table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0)
-
-    def insert(ids):
-        table.insert(ids, ids)
-        return {"y": ids}
-
-    signatures = {
-        "adds": traced(lambda x: {"y": seen.assign_add(x[0])}, X),
-        "draws": traced(lambda x: {"y": x + generator.normal([])}, X),
-        "inserts": traced(insert, IDS),
-        "finds": traced(lambda ids: {"y": table.lookup(ids)}, IDS),
-        "pairs": traced(lambda x: {"y": tf.reshape(x, [-1, 2]) + seen}, X),
-    }
-    source = save(tmp_path / "source", signatures, seen, generator, table)
-    samples = save_samples(tmp_path / "rows.npz", x=[1.0, 2.0], ids=[3, 4])
-    requests = warmup_requests(verify(ported(source, tmp_path, samples=samples), tmp_path).result)
-    assert {name: [a.tolist() for a in r.values()] for name, r in requests.items()} == {
-        "finds": [[3]],
-        "pairs": [[1, 2]],  # One row is too few for it.
-    }
-
-
 @pytest.mark.parametrize("keys", [{"samples": None}, {"warmup": False}])
 def test_no_warm_up_without_samples_or_when_switched_off(classifier, samples, tmp_path, keys):
     work = verify(ported(classifier, tmp_path, **{"samples": samples} | keys), tmp_path)
     assert not (work.result / WARMUP).exists()
-
-
-@pytest.mark.parametrize(
-    ("signature", "warmup", "stays"),
-    [("classify", True, True), ("renamed", True, False), ("classify", False, False)],
-)
-def test_the_sources_own_warm_up_stays_only_if_it_replays(tmp_path, signature, warmup, stays):
-    def build():
-        serialized = tf.compat.v1.placeholder(tf.string, [None])
-        x = tf.io.parse_example(serialized, {"x": tf.io.FixedLenFeature([], tf.float32)})["x"]
-        return {"classify": ({"inputs": serialized}, {"scores": x})}
-
-    source = save_session(tmp_path / "source", build)
-    result = shutil.copytree(source, tmp_path / "result")
-    log = PredictionLog()
-    log.classify_log.request.model_spec.signature_name = signature
-    example = log.classify_log.request.input.example_list.examples.add()
-    example.features.feature["x"].float_list.value.append(1)
-    (result / WARMUP).parent.mkdir()
-    with tf.io.TFRecordWriter(str(result / WARMUP)) as writer:
-        writer.write(log.SerializeToString())
-
-    settings = Settings(name="model", source=str(source), warmup=warmup)
-    work = verify(Work(settings, reference=source, result=result), tmp_path)
-    assert (result / WARMUP).exists() == stays
-    assert any("no signature 'renamed'" in w for w in work.warnings) == (signature == "renamed")

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.compare import Verdict, compare
+from export_pipeline.transforms.gate.latency import compare_latency
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.live import LiveAnswers
-from export_pipeline.transforms.gate.report import Latency, Report
+from export_pipeline.transforms.gate.report import Report
+from export_pipeline.transforms.passes.hosts import refuse_unrunnable
 from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.runtime.loaders import CppModel, LoaderError
 from export_pipeline.transforms.runtime.runner import (
@@ -20,6 +22,7 @@ from export_pipeline.transforms.runtime.runner import (
     first_error,
     session_config,
 )
+from export_pipeline.transforms.runtime.timing import Timing
 from export_pipeline.transforms.samples.calls import Samples, plan_calls
 from export_pipeline.transforms.savedmodel.endpoints import endpoints
 from export_pipeline.transforms.savedmodel.interface import interface_of, signature_changes
@@ -50,6 +53,8 @@ class Trial:
     soft_placement: bool = False
     live: Live | None = None
     encoding: str | None = None
+    xla: bool = False
+    """Whether the server may compile."""
 
 
 def check(trial: Trial) -> Report:
@@ -63,7 +68,7 @@ class _Check:
         self._trial, self._source = trial, source
         self._report = Report("outputs" if trial.compares else "load")
         self._wanted: list[Outcome] = []
-        self._source_ms: float | None = None
+        self._source_timing: Timing | None = None
 
     @property
     def _calls(self) -> list[Call]:
@@ -72,7 +77,7 @@ class _Check:
     def run(self) -> Report:
         trial, source, report = self._trial, self._source, self._report
         self._plan()
-        with ModelRunner.result(trial.result, trial.soft_placement) as result:
+        with ModelRunner.result(trial.result, trial.soft_placement, trial.xla) as result:
             report.failures += _interface_changes(source, result)
             steps = (self._run_source, self._run_cpp, self._run_python, self._run_unedited)
             for step in steps:
@@ -89,6 +94,7 @@ class _Check:
             raise ExportError(f"{trial.source} has no signatures. Save it again with one.")
         for name in set(source.signatures.values()) - source.model.signatures.keys():
             raise ExportError(f"The source has no signature {name!r} to compare the result with.")
+        refuse_unrunnable(source.model, source.signatures.values())
         trial.limits.check_names(
             (name, output)
             for name, own in source.signatures.items()
@@ -132,7 +138,7 @@ class _Check:
                     "Check the samples; a map under `samples` gives each signature its own."
                 )
         timed = self._timed_call()
-        self._source_ms = source.milliseconds(timed) if timed else None
+        self._source_timing = source.timing(timed) if timed else None
         self._check_live()
         source.unload()
 
@@ -163,22 +169,10 @@ class _Check:
             self._time(result)
 
     def _time(self, result: ModelRunner) -> None:
-        if not (call := self._timed_call()) or not self._source_ms:
-            return
-        if not (result_ms := result.milliseconds(call)):
-            return
-        source, report = self._source, self._report
-        report.latency = Latency(call.signature, call.rows, self._source_ms, result_ms)
-        if not report.latency.warnings():
-            return
-        # The host may have become busy since the source was timed, so both are timed again.
-        result_ms = result.milliseconds(call, thoroughly=True) or result_ms
-        result.unload()
-        source_ms = source.milliseconds(call, thoroughly=True) or self._source_ms
-        source.unload()
-        report.latency = Latency(call.signature, call.rows, source_ms, result_ms)
-        if result.work(call.signature) != source.work(call.signature):
-            report.warnings += report.latency.warnings()
+        if (call := self._timed_call()) and self._source_timing:
+            latency = compare_latency(call, self._source, self._source_timing, result)
+            self._report.latency = latency
+            self._report.warnings += latency.warnings() if latency else []
 
     def _run_python(self, result: ModelRunner) -> None:
         """The source's answers from the C++ loader serve here too, until they show a fault."""
@@ -209,7 +203,7 @@ class _Check:
             return
         config = session_config(self._trial.soft_placement)
         try:
-            with CppModel(self._trial.result, config, result.readable) as loaded:
+            with CppModel(self._trial.result, config, result.readable, xla=result.xla) as loaded:
                 for call in self._answered_calls()[:1]:
                     loaded.run(call.signature, call.inputs)
         except LoaderError as error:
@@ -257,7 +251,13 @@ class _Check:
 
 
 def _cannot(do: str, loader: Loader, error: LoaderError) -> str:
-    return f"The result does not {do} in {LOADER_NAMES[loader]}: {error}"
+    sentence = f"The result does not {do} in {LOADER_NAMES[loader]}: {error}"
+    if "XLA compilation disabled" not in sentence:
+        return sentence
+    return (
+        f"{sentence}. Export it, to remove its XLA marks, or start the server with "
+        "--xla_cpu_compilation_enabled=true and set `server: {xla: true}`."
+    )
 
 
 def _interface_changes(source: ModelRunner, result: ModelRunner) -> list[str]:

@@ -7,30 +7,10 @@ from typing import Any
 from export_pipeline.transforms.errors import Refused
 from export_pipeline.transforms.gate.accuracy import Labelled
 from export_pipeline.transforms.gate.compare import Verdict
+from export_pipeline.transforms.gate.latency import Latency
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.runtime.runner import Outcome, first_error
-
-# Timings of one model differ by this much from run to run.
-_SLOWER_RATIO, _SLOWER_MS = 1.25, 0.2
-
-
-@dataclass(frozen=True)
-class Latency:
-    """The best time of each model for one request, in the C++ loader."""
-
-    signature: str
-    rows: int
-    source_ms: float
-    result_ms: float
-
-    def warnings(self) -> list[str]:
-        if self.result_ms <= max(self.source_ms * _SLOWER_RATIO, self.source_ms + _SLOWER_MS):
-            return []
-        return [
-            f"The result is slower than the source on this host: {self.result_ms:.3g} ms "
-            f"against {self.source_ms:.3g} ms for {self.signature} at batch {self.rows}."
-        ]
 
 
 @dataclass
@@ -122,7 +102,7 @@ class Report:
             "min_agreement": overall.min_agreement,
             "outputs": outputs,
             "live": self.live and _live_json(self.live),
-            "latency": self.latency and asdict(self.latency),
+            "latency": self.latency and self.latency.to_json(),
             "accuracy": self.labelled.accuracy(),
         }
 

@@ -9,6 +9,9 @@ from export_pipeline.transforms.compat import tf_private
 from export_pipeline.transforms.graph import ops
 
 _VALUE_TYPES = ("T", "Ta", "Tb", "Tout")
+REWRITTEN = frozenset({"AccumulateNV2", "ParallelConcat"})
+"""The runtime replaces these before it looks for kernels."""
+_NOT_DILATED_ON_CPU = ("Conv3D", "Conv2DBackpropInput", "DepthwiseConv2dNative")
 
 
 def has_kernel(node: NodeDef, *device_types: str, dtype: tf.DType | None = None) -> bool:
@@ -26,4 +29,16 @@ def has_kernel(node: NodeDef, *device_types: str, dtype: tf.DType | None = None)
     return any(
         kernel.device_type in (*device_types, "DEFAULT") and all(map(allows, kernel.constraint))
         for kernel in tf_private.kernels_for(node.op)
+    )
+
+
+def lacks_cpu_kernel(node: NodeDef) -> bool:
+    """Whether TensorFlow knows the op, and yet cannot run this node on a CPU."""
+    if (
+        node.op.startswith(_NOT_DILATED_ON_CPU)
+        and max(ops.attr(node, "dilations").list.i, default=1) > 1
+    ):
+        return True
+    return (
+        bool(ops.registered(node.op)) and node.op not in REWRITTEN and not has_kernel(node, "CPU")
     )

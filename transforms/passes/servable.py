@@ -1,18 +1,18 @@
 """Finds what TensorFlow Serving could not run."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from google.protobuf.message import DecodeError
 from tensorflow.core.framework.graph_debug_info_pb2 import GraphDebugInfo
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from export_pipeline.transforms.graph.body import Body, Ref
+from export_pipeline.transforms.graph.extensions import extension_of
 from export_pipeline.transforms.graph.program import Program, Reach
 from export_pipeline.transforms.passes.files import literal_paths, path_attribute, writes
-from export_pipeline.transforms.passes.kernels import has_kernel
+from export_pipeline.transforms.passes.kernels import REWRITTEN, has_kernel
+from export_pipeline.transforms.passes.xla import compiled_functions
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.user_code.functions import is_users
 
@@ -21,16 +21,6 @@ _PYTHON_OPS = {
     "PyFunc": "tf.numpy_function (or py_func)",
     "PyFuncStateless": "tf.numpy_function (or py_func)",
 }
-# The stock server also links TensorFlow Text and the inference ops of Decision Forests.
-_LINKED_INTO_SERVING = re.compile(
-    r"TFText>\w+|(TF)?Sentencepiece\w*|(CaseFold|Normalize)UTF8\w*|FindSourceOffsets|"
-    r"(Whitespace|UnicodeScript|(Fast)?Wordpiece|SplitMerge)TokenizeWithOffsets|"
-    r"RegexSplitWithOffsets|SentenceFragments(V2)?|TokenizerFromLogits|FastBertNormalize|"
-    r"ConstrainedSequence|MaxSpanningTree|RougeL|"
-    r"SimpleML(Inference\w+|LoadModelFromPath\w*|CreateModelResource)"
-)
-# The runtime replaces these before it looks for kernels.
-_REWRITTEN = frozenset({"AccumulateNV2", "ParallelConcat"})
 _SHOWN_PATHS = 3
 
 SourceLine = Callable[[Body, NodeDef], str | None]
@@ -54,7 +44,7 @@ def problems(model: SavedModel) -> list[str]:
 
 def op_problems(program: Program, within: Reach, what: str, source_line: SourceLine) -> list[str]:
     """A sentence about `what` for each op that it needs and that no server has."""
-    compiled = _compiled_by_xla(program, within)
+    compiled = compiled_functions(program, within)
     found: dict[str, str] = {}
     for body, node in program.nodes(within):
         if problem := _op_problem(program, node, body.name in compiled):
@@ -86,11 +76,7 @@ def _op_problem(program: Program, node: NodeDef, compiled: bool) -> tuple[str, s
             f"calls {_PYTHON_OPS[node.op]}, the op {node.op},",
             "A server has no Python: write that step with TensorFlow ops.",
         )
-    if (
-        node.op in program.functions
-        or node.op in _REWRITTEN
-        or _LINKED_INTO_SERVING.fullmatch(node.op)
-    ):
+    if node.op in program.functions or node.op in REWRITTEN or extension_of(node.op):
         return None
     if program.op_def(node.op) is None:
         return (
@@ -103,18 +89,6 @@ def _op_problem(program: Program, node: NodeDef, compiled: bool) -> tuple[str, s
             "Use another op or dtype, and export the model again from its code.",
         )
     return None
-
-
-def _compiled_by_xla(program: Program, within: Reach) -> frozenset[str]:
-    """The functions that run under `jit_compile`, where XLA's own kernels apply."""
-    called = [node for _, node in program.nodes(within) if _must_compile(node)]
-    roots = [function.name for node in called for function in program.functions_of(node)]
-    roots += [name for name in within.functions if _must_compile(program.functions[name].function)]
-    return program.reach([], roots).functions
-
-
-def _must_compile(marked: Any) -> bool:
-    return "_XlaMustCompile" in marked.attr and marked.attr["_XlaMustCompile"].b
 
 
 def _file_problems(program: Program, within: Reach, what: str, fed: set[str]) -> Iterator[str]:

@@ -7,9 +7,12 @@ from typing import Any
 
 from export_pipeline.transforms.errors import Refused
 from export_pipeline.transforms.passes.contract import Changes, Pass, PassInput, run_passes
+from export_pipeline.transforms.passes.convolutions import rewrite_convolutions
 from export_pipeline.transforms.passes.devices import place
+from export_pipeline.transforms.passes.hosts import refuse_unrunnable
 from export_pipeline.transforms.passes.servable import problems
 from export_pipeline.transforms.passes.strip import strip_control_dependencies
+from export_pipeline.transforms.passes.xla import remove_marks
 from export_pipeline.transforms.precision.apply import apply_plan
 from export_pipeline.transforms.precision.constants import lift_constants
 from export_pipeline.transforms.precision.detect import precision_of
@@ -31,6 +34,10 @@ class Port:
     signatures: Mapping[str, str] | None = None
     device: str | None = None
     strip_control_dependencies: bool = False
+    xla: bool = False
+    """Whether the server may compile."""
+    will_be_run: bool = False
+    """Whether the result is to be checked on this host."""
 
     def prepare(self) -> tuple[PrecisionPlanner, dict[str, Changes]]:
         """A planner over a new draft, and what each pass says that it changed.
@@ -45,6 +52,8 @@ class Port:
 def _check_source(given: PassInput[Port]) -> None:
     if found := problems(given.model):
         raise Refused("\n".join(["TensorFlow Serving could not run this model.", *found]))
+    if given.options.will_be_run:
+        refuse_unrunnable(given.model, given.model.signatures)
     given.source_precision = precision_of(given.model)
 
 
@@ -57,6 +66,8 @@ PASSES: tuple[Pass[Port], ...] = (
     ),
     Pass("check", _check_source),
     Pass("devices", lambda it: place(it.draft.model, it.options.device)),
+    Pass("xla", lambda it: remove_marks(it.draft.model), when=lambda port: not port.xla),
+    Pass("convolutions", lambda it: rewrite_convolutions(it.draft.model)),
     Pass("float32", lambda it: make_float32(it.draft), when=lambda port: bool(port.precision)),
     Pass(
         "constants",

@@ -77,6 +77,10 @@ _PROTOTYPES = {
     "TensorMaybeMove": "p p",
     "TensorType": "i p",
 }
+_XLA_SWITCHES = {
+    "DisableXlaCompilation": "_ZN10tensorflow21DisableXlaCompilationEv",
+    "EnableXlaCompilation": "_ZN10tensorflow20EnableXlaCompilationEv",
+}
 
 
 @functools.cache
@@ -97,7 +101,18 @@ def library() -> Any:
         function = functions[short_name] = shared[f"TF_{short_name}"]
         function.restype = _CODES[prototype[0]]
         function.argtypes = [_CODES[code] for code in prototype[2:]]  # type: ignore[misc]
+    functions |= {short_name: shared[symbol] for short_name, symbol in _XLA_SWITCHES.items()}
     return SimpleNamespace(**functions)
+
+
+@contextlib.contextmanager
+def xla_disabled() -> Iterator[None]:
+    """The stock server's own switch. It holds for the whole process."""
+    library().DisableXlaCompilation()
+    try:
+        yield
+    finally:
+        library().EnableXlaCompilation()
 
 
 @contextlib.contextmanager

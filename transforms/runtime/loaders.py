@@ -60,18 +60,28 @@ class LoadedModel(ABC):
 
 
 class CppModel(LoadedModel):
-    """A model as TensorFlow Serving loads it. `config` is the session's ConfigProto."""
+    """A model as TensorFlow Serving loads it. `config` is the session's ConfigProto.
+
+    Without `xla`, a request that would compile fails, as it does on the stock server.
+    """
 
     def __init__(
-        self, folder: str | Path, config: Any = None, readable: Collection[str] = ()
+        self,
+        folder: str | Path,
+        config: Any = None,
+        readable: Collection[str] = (),
+        *,
+        xla: bool = True,
     ) -> None:
         super().__init__(folder, readable)
         self._api = c_api.library()
+        self._xla_switch = contextlib.nullcontext if xla else c_api.xla_disabled
         self._graph, self._session = self._api.NewGraph(), None
         self.timeout: float | None = None
         """Seconds after which a request is cancelled."""
         try:
-            meta_graph = self._load(self._files.folder, config)
+            with self._xla_switch():
+                meta_graph = self._load(self._files.folder, config)
         except c_api.StatusError as error:
             self.close()
             raise LoaderError(self._files.explain(error)) from None
@@ -80,13 +90,15 @@ class CppModel(LoadedModel):
             for name, signature in meta_graph.signature_def.items()
         }
 
-    def run(self, signature: str, inputs: Mapping[str, Any]) -> Arrays:
+    def run(self, signature: str, inputs: Mapping[str, Any], only: Collection[str] = ()) -> Arrays:
+        """With `only`, no other outputs are computed."""
         if not self._session:
             raise LoaderError("The model has been closed.")
         takes, gives = _signature(self._signatures, signature)
+        gives = {name: gives[name] for name in only or gives}
         arrays = _request(inputs, {name: endpoint.dtype for name, endpoint in takes.items()})
         try:
-            with contextlib.ExitStack() as stack:
+            with contextlib.ExitStack() as stack, self._xla_switch():
                 tensors = [stack.enter_context(c_api.tensor_of(arrays[name])) for name in takes]
                 return self._run(takes, tensors, gives)
         except c_api.StatusError as error:

@@ -14,6 +14,8 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Ref
+from export_pipeline.transforms.passes import xla
+from export_pipeline.transforms.passes.convolutions import own_attrs, unportable_nodes
 from export_pipeline.transforms.passes.devices import place
 from export_pipeline.transforms.runtime.effects import CLOCK, is_random
 from export_pipeline.transforms.savedmodel.model import SERVE, SavedModel
@@ -29,8 +31,8 @@ def write_patched(model: SavedModel, folder: Path) -> None:
 
 
 def make_loadable(model: SavedModel, signatures: Collection[str]) -> bool:
-    """Mends in a source what a port mends too: tags, placements, table set-up, foreign ops."""
-    edits = (_tag, _clear_devices, SavedModel.ensure_init_op)
+    """Mends in a source what a port mends too: tags, placements, table set-up, ops."""
+    edits = (_tag, _clear_devices, SavedModel.ensure_init_op, _compile_unportable_ops)
     changed = [edit(model) for edit in edits]
     return _drop_foreign_ops(model, signatures) or any(changed)
 
@@ -44,17 +46,12 @@ def fix_randomness(model: SavedModel) -> bool:
             body.set_op(node, "Const", value=np.array(1.7e9), dtype=tf.float64)
         elif not (ops.attr(node, "seed").i or ops.attr(node, "seed2").i):
             node.attr["seed"].i, node.attr["seed2"].i = 1, zlib.crc32(node.name.encode())
-    # XLA ignores seeds, and iterations that overlap draw in any order.
-    for body, node in nodes if random_ops else ():
-        node.attr.pop("_XlaMustCompile", None)
-        if body.function:
-            body.function.attr.pop("_XlaMustCompile", None)
+    # Iterations that overlap draw in any order, and XLA ignores seeds.
+    for _, node in nodes if random_ops else ():
         if node.op in ("While", "Enter"):
             node.attr["parallel_iterations"].i = 1
     if random_ops:
-        for saved in model.meta_graph.object_graph_def.nodes:
-            if saved.HasField("function"):
-                saved.function.function_spec.ClearField("jit_compile")
+        xla.remove_marks(model)
     return bool(random_ops)
 
 
@@ -72,6 +69,21 @@ def _clear_devices(model: SavedModel) -> bool:
         return False
     place(model, None)
     return True
+
+
+def _compile_unportable_ops(model: SavedModel) -> bool:
+    """XLA runs them as they are written, so the port's rewrite is not compared with itself."""
+    found = list(unportable_nodes(model))
+    for body, node in found:
+        takes, (gives,) = (
+            [s.dtype for s in slots(node)] for slots in (body.input_slots, body.output_slots)
+        )
+        function = model.program.add_function("compiled")
+        arguments = [function.add_argument("input", dtype) for dtype in takes]
+        function.add_return(function.add(node.op, "op", arguments, **own_attrs(node)))
+        call = {"f": ops.function_value(function.name), xla.MARK: True}
+        body.set_op(node, "PartitionedCall", Tin=takes, Tout=[gives], **call)
+    return bool(found)
 
 
 def _drop_foreign_ops(model: SavedModel, signatures: Collection[str]) -> bool:

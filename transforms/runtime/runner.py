@@ -13,6 +13,7 @@ from typing import Literal, Self
 import tensorflow as tf
 
 from export_pipeline.transforms.passes import files
+from export_pipeline.transforms.passes.xla import ops_for_xla
 from export_pipeline.transforms.progress import Progress
 from export_pipeline.transforms.runtime import effects, patches
 from export_pipeline.transforms.runtime.call import Call
@@ -22,6 +23,7 @@ from export_pipeline.transforms.runtime.loaders import (
     LoaderError,
     PythonModel,
 )
+from export_pipeline.transforms.runtime.timing import QUICK, THOROUGH, Timing, repeat
 from export_pipeline.transforms.savedmodel.endpoints import Arrays
 from export_pipeline.transforms.savedmodel.model import SavedModel
 
@@ -31,10 +33,6 @@ LOADER_NAMES: dict[Loader, str] = {"cpp": "the C++ loader", "python": "the Pytho
 Outcome = Arrays | LoaderError
 """The answer to a call, or why there is none."""
 
-# Timing stops once it has this many runs in this many seconds. The first run also optimises
-# the graph, so there are always two.
-_QUICK_TIMING = ((15, 0.0), (6, 0.05), (2, 1.0))
-_THOROUGH_TIMING = ((300, 0.0), (10, 0.5), (4, 2.0))
 LOOP_SECONDS = 15.0
 _WORTH_COLLECTING = 32 << 20
 
@@ -47,6 +45,7 @@ class ModelRunner:
         self.signatures = dict(signatures or {name: name for name in self.model.signatures})
         """The names that calls use, mapped to the model's own."""
         self._role, self._config = role, None
+        self.xla = True
         self._scratch = tempfile.TemporaryDirectory(prefix="gate-")
         self._folder = self.model.folder
         self._is_random = patches.fix_randomness(self.model)
@@ -66,9 +65,10 @@ class ModelRunner:
         return self
 
     @classmethod
-    def result(cls, folder: Path, soft_placement: bool = False) -> Self:
-        """A model that must load as it is."""
+    def result(cls, folder: Path, soft_placement: bool = False, xla: bool = True) -> Self:
+        """A model that must load as it is. Without `xla`, it compiles only if its ops need that."""
         self = cls(folder, "result", None)
+        self.xla = xla or bool(ops_for_xla(self.model))
         self._config = session_config(soft_placement)
         self._use_patches(edited=False)
         return self
@@ -131,15 +131,17 @@ class ModelRunner:
         self._seconds[loader, call.form].append(time.perf_counter() - start)
         return answer
 
-    def milliseconds(self, call: Call, thoroughly: bool = False) -> float | None:
-        """The C++ loader's best time for a call of this form. Calls since its load count too."""
-        enough = _THOROUGH_TIMING if thoroughly else _QUICK_TIMING
-        self.load("cpp")
-        times = self._seconds["cpp", call.form]
-        while not any(len(times) >= n and sum(times[1:]) >= s for n, s in enough):
-            if isinstance(self.attempt(call), LoaderError):
-                return None
-        return min(times) * 1000
+    def timing(self, call: Call, thoroughly: bool = False) -> Timing | None:
+        """The C++ loader's time for a call of this form. Calls since its load count too."""
+        loaded, times = self.load("cpp"), self._seconds["cpp", call.form]
+        run = functools.partial(loaded.run, self.signatures[call.signature], call.inputs)
+        self._used = True
+        try:
+            if not times:
+                run()
+            return Timing.of(repeat(run, THOROUGH if thoroughly else QUICK, times[1:]))
+        except LoaderError:
+            return None
 
     def work(self, signature: str) -> dict[tuple[str, str], object]:
         """The ops that a request runs. Where two models' are equal, so is their speed."""
@@ -157,7 +159,7 @@ class ModelRunner:
         if not self._loaded or loader != self._loader:
             self.unload()
             if loader == "cpp":
-                self._loaded = CppModel(self._folder, self._config, self.readable)
+                self._loaded = CppModel(self._folder, self._config, self.readable, xla=self.xla)
             else:
                 self._loaded = PythonModel(self._folder, self.readable)
             self._loader = loader

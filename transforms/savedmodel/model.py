@@ -17,6 +17,7 @@ from export_pipeline.transforms.checkpoint.lfs import refuse_lfs_pointer
 from export_pipeline.transforms.checkpoint.reader import Checkpoint
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.graph.body import Ref
+from export_pipeline.transforms.graph.extensions import register_ops
 from export_pipeline.transforms.graph.program import Program, Reach
 
 SERVE = "serve"
@@ -39,6 +40,7 @@ class SavedModel:
         self.proto = _parse(self.file)
         self.meta_graph = _choose_meta_graph(self.proto, self.file)
         self.program = Program(self.meta_graph)
+        register_ops(node.op for _, node in self.program.nodes())
         self._check_graph()
         for asset in self.assets:
             name = PurePosixPath(asset.filename.replace("\\", "/"))
