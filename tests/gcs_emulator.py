@@ -1,6 +1,6 @@
 """PyPI's GCS emulator on loopback, with two answers of the real service that it lacks.
 
-It refuses a second create (`ifGenerationMatch=0`) with 412, so races can be tested; and it answers
+It refuses a write whose `ifGenerationMatch` fails with 412, so races can be tested; and it answers
 401 for any bucket named `locked`, as for wrong credentials. Run as `python gcs_emulator.py PORT`.
 """
 
@@ -47,9 +47,10 @@ class _Handler(RequestHandler):
             return 401
         if bucket and bucket[1] not in self.storage.buckets:
             return 404
-        if parse_qs(url.query).get("ifGenerationMatch") == ["0"]:
+        if self.command == "POST" and (wanted := parse_qs(url.query).get("ifGenerationMatch")):
             name = json.loads(re.search(rb"\{.*\}", body)[0])["name"]
-            if name in self.storage.objects.get(bucket[1], {}):
+            found = self.storage.objects.get(bucket[1], {}).get(name, {})
+            if [found.get("generation", "0")] != wanted:
                 return 412
         return None
 

@@ -23,6 +23,7 @@ COMMANDS = (
     "diff",
     "predict",
     "versions",
+    "promote",
     "rollback",
     "prune",
 )

@@ -7,7 +7,9 @@ from export_pipeline.report import figures
 from export_pipeline.versions import VersionStore
 from export_pipeline.versions.store import no_versions
 
-HELP = "Delete all but the highest versions. The last good version always stays."
+HELP = (
+    "Delete all but the highest versions. The last good one stays, and those models.config needs."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,13 +27,13 @@ def run(options: argparse.Namespace) -> int:
         if not store.exists():
             raise no_versions(store.model_dir)
         gone = {version.path for version in pruned}
-        kept = [version.number for version in store.versions() if version.path not in gone]
+        kept = [version.number for version in store.models() if version.path not in gone]
     numbers = [version.number for version in pruned]
     freed = sum(version.bytes for version in pruned)
     if len(set(kept)) > options.keep:
         terminal.print_warning(
-            f"more than {options.keep} stay: the highest are damaged, or still being published. "
-            "`versions --check` says which are damaged."
+            f"more than {options.keep} stay: models.config counts on them, or the highest are "
+            "damaged or still being published. `versions --check` says which are damaged."
         )
     if options.json:
         terminal.print_json(

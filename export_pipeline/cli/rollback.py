@@ -19,16 +19,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    store = VersionStore(options.model_dir)
     with terminal.progress("rolling back"):
-        version = VersionStore(options.model_dir).rollback(options.to)
+        version = store.rollback(options.to)
+    warnings = store.warnings_for(version)
+    for warning in warnings:
+        terminal.print_warning(warning)
     if options.json:
         terminal.print_json(
             {"version": version.number, "path": version.path, "restores": version.restores}
+            | ({"warnings": warnings} if warnings else {})
         )
     else:
         print(
             f"Published version {version.number}, with the bytes of version {version.restores}: "
             f"{terminal.safe(version.path)}\n"
-            "Exports of the sources that were rolled back are held until --force."
+            "What was rolled back is held until --force."
         )
     return 0

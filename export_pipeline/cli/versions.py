@@ -5,10 +5,12 @@ from typing import Any
 
 from export_pipeline.cli import terminal
 from export_pipeline.report import figures
+from export_pipeline.transforms.errors import ExportError
 from export_pipeline.versions import Version, VersionStore
+from export_pipeline.versions.serving_entries import ServingEntries
 from export_pipeline.versions.store import no_versions
 
-HELP = "List a model's versions, with their time, precision, size and gate figures."
+HELP = "List a model's versions, with their time, precision, size, gate figures and labels."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +28,8 @@ def run(options: argparse.Namespace) -> int:
         versions = store.versions()
         if not versions and not store.exists():
             raise no_versions(store.model_dir)
-        rows = [_describe(store, version, options.check) for version in versions]
+        labels = _labels(store)
+        rows = [_describe(store, version, labels, options.check) for version in versions]
     if options.json:
         terminal.print_json({"model_dir": store.model_dir, "versions": rows})
     elif rows:
@@ -36,7 +39,17 @@ def run(options: argparse.Namespace) -> int:
     return int(options.check and any(row["problems"] for row in rows))
 
 
-def _describe(store: VersionStore, version: Version, check: bool) -> dict[str, Any]:
+def _labels(store: VersionStore) -> dict[str, int]:
+    try:
+        return ServingEntries.read(store.model_dir).labels
+    except ExportError as error:
+        terminal.print_warning(error)
+        return {}
+
+
+def _describe(
+    store: VersionStore, version: Version, labels: dict[str, int], check: bool
+) -> dict[str, Any]:
     manifest = version.manifest
     return {
         "version": version.number,
@@ -47,7 +60,8 @@ def _describe(store: VersionStore, version: Version, check: bool) -> dict[str, A
         "bytes": version.bytes,
         "gate": manifest.gate if manifest else None,
         "restores": version.restores,
-        "held": bool(manifest and store.held(manifest.source_key)),
+        "held": store.is_held(version),
+        "labels": [label for label, number in labels.items() if number == version.number],
         "checked": check and manifest is not None,
         "problems": store.check(version, thorough=True) if check else list(version.problems),
     }
@@ -80,13 +94,13 @@ def _print_table(rows: list[dict[str, Any]], check: bool) -> None:
 
 def _remarks(row: dict[str, Any]) -> str:
     mode = (row["gate"] or {}).get("mode", "outputs")
-    remarks = {
+    remarks = dict.fromkeys(row["labels"], True) | {
         "damaged": row["problems"],
         "intact": row["checked"] and not row["problems"],
         "no manifest": row["gate"] is None,
         f"format: {row['format']}": row["format"] not in (None, "savedmodel"),
         f"verify: {mode}": mode != "outputs",
         f"rollback to {row['restores']}": row["restores"] is not None,
-        "source held": row["held"],
+        "held": row["held"],
     }
     return ", ".join(remark for remark, applies in remarks.items() if applies)

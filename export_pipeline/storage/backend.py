@@ -64,6 +64,13 @@ class Backend(ABC):
         """Like `write`, but of all who try, only the first succeeds. May use the scratch folder."""
 
     @abstractmethod
+    def update(self, location: str, change: Callable[[bytes], bytes]) -> bool:
+        """Replaces a small file by `change` of it, and loses no other writer's update.
+
+        A missing file counts as empty. `change` may be called again. Returns whether it wrote.
+        """
+
+    @abstractmethod
     def download(self, location: str, sink: Sink) -> None:
         """Streams a file of any size."""
 

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import io
 import mimetypes
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,15 @@ from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
 from google.cloud.storage.retry import DEFAULT_RETRY
 
 from export_pipeline.storage.backend import Advance, Entry, Missing, Sink, StorageError, Writer
-from export_pipeline.storage.bucket import Bucket, no_answer, no_bucket
+from export_pipeline.storage.bucket import COPY_TIMEOUT, Bucket, no_answer, no_bucket
 from export_pipeline.storage.local import DISK
 from export_pipeline.storage.locations import split_url
 
-# Of one request, and of the time in which it may be tried again: 40 s for a silent server.
+# Of one request. One that times out is tried once more: 40 s for a silent server.
 TIMEOUT = 20.0
+_DEADLINE = 1.5
 _CHUNK = 16 << 20
+_BUSY = (408, 429, 500, 502, 503, 504)
 _SILENCE = (
     exceptions.RetryError,
     TransportError,
@@ -42,9 +45,10 @@ def _entry(blob: Any) -> Entry:
     return Entry(blob.size, blob.updated.timestamp(), blob.md5_hash or f"#{blob.generation}")
 
 
-def _retry_options() -> dict[str, Any]:
-    retry = DEFAULT_RETRY.with_timeout(TIMEOUT).with_delay(initial=0.25, maximum=4.0)
-    return {"timeout": TIMEOUT, "retry": retry}
+def _retry_options(read_timeout: float | None = None) -> dict[str, Any]:
+    wait = read_timeout or TIMEOUT
+    retry = DEFAULT_RETRY.with_timeout(wait * _DEADLINE).with_delay(initial=0.25, maximum=4.0)
+    return {"timeout": (TIMEOUT, wait), "retry": retry}
 
 
 class _WatchedFile(io.FileIO):
@@ -109,8 +113,15 @@ class GCS(Bucket):
     def write(self, location: str, data: bytes) -> None:
         self._put(location, data)
 
-    def create(self, location: str, data: bytes, scratch: str) -> bool:
-        return self._put(location, data, if_generation_match=0)
+    def read_revision(self, location: str) -> tuple[bytes, str]:
+        # The generation first: if a write comes in between, `replace` fails, as it should.
+        with self.explaining(location):
+            blob = self._blob(location)
+            blob.reload(**_retry_options())
+        return self.read(location), str(blob.generation)
+
+    def replace(self, location: str, data: bytes, revision: str | None) -> bool:
+        return self._put(location, data, if_generation_match=int(revision or 0))
 
     def _put(self, location: str, data: bytes, **condition: int) -> bool:
         kind = mimetypes.guess_type(location)[0] or "application/octet-stream"
@@ -124,8 +135,23 @@ class GCS(Bucket):
         return True
 
     def download(self, location: str, sink: Sink) -> None:
+        heard = time.monotonic()
+
+        def take(chunk: bytes) -> None:
+            nonlocal heard
+            sink(chunk)
+            heard = time.monotonic()
+
+        def is_worth_retrying(error: Exception) -> bool:
+            is_busy = isinstance(error, InvalidResponse) and error.response.status_code in _BUSY
+            is_recent = time.monotonic() - heard < TIMEOUT * _DEADLINE
+            return (is_busy or isinstance(error, _SILENCE)) and is_recent
+
+        # The client resumes where it was cut off, but its own deadline runs from the first byte.
+        options = _retry_options()
+        options["retry"] = options["retry"].with_timeout(None).with_predicate(is_worth_retrying)
         with self.explaining(location):
-            self._blob(location).download_to_file(Writer(sink), **_retry_options())
+            self._blob(location).download_to_file(Writer(take), **options)
 
     def upload(self, path: Path, location: str, advance: Advance) -> None:
         blob = self._blob(location)
@@ -138,7 +164,7 @@ class GCS(Bucket):
         token, before = None, 0
         with self.explaining(location):
             while True:
-                token, done, _ = copy.rewrite(source, token=token, **_retry_options())
+                token, done, _ = copy.rewrite(source, token=token, **_retry_options(COPY_TIMEOUT))
                 advance(done - before)
                 before = done
                 if not token:

@@ -2,11 +2,12 @@
 
 import contextlib
 import errno
+import fcntl
 import os
 import shutil
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from export_pipeline.storage.backend import Advance, Backend, Entry, Missing, Sink, StorageError
@@ -25,11 +26,20 @@ _ADVICE = {
 }
 
 
+def _flush(descriptor: int) -> None:
+    # On macOS, fsync leaves the bytes in the drive's cache. Not every file system has the cure.
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, full_sync)
+            return
+    os.fsync(descriptor)
+
+
 def sync(path: Path) -> None:
     """Waits until a file's bytes, or a folder's names, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _flush(descriptor)
     except OSError as error:
         if error.errno != errno.EINVAL:  # Some network file systems cannot sync a folder.
             raise
@@ -49,7 +59,7 @@ def _write_new(path: Path, data: bytes) -> None:
     with path.open("xb") as file:
         file.write(data)
         file.flush()
-        os.fsync(file.fileno())
+        _flush(file.fileno())
 
 
 @contextlib.contextmanager
@@ -61,6 +71,17 @@ def _draft(folder: Path, data: bytes) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             path.unlink()
+
+
+def _copy_access(original: Path, draft: Path) -> None:
+    """Whoever could read a file can read what replaces it, as far as this user may see to that."""
+    with contextlib.suppress(FileNotFoundError):
+        found = original.stat()
+        for owner in ((-1, found.st_gid), (found.st_uid, -1)):
+            with contextlib.suppress(OSError):
+                os.chown(draft, *owner)
+        with contextlib.suppress(PermissionError):  # Some file systems have no modes.
+            draft.chmod(stat.S_IMODE(found.st_mode))
 
 
 def _raise_unless_absent(error: BaseException) -> None:
@@ -100,8 +121,21 @@ class LocalDisk(Backend):
         with self.explaining(location):
             make_folder(path.parent)
             with _draft(path.parent, data) as draft:
+                _copy_access(path, draft)
                 draft.replace(path)
             sync(path.parent)
+
+    def update(self, location: str, change: Callable[[bytes], bytes]) -> bool:
+        target = os.path.realpath(location)  # A link stays one.
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # The folder is missing, or cannot be locked.
+                folder = os.open(Path(target).parent, os.O_RDONLY)
+                stack.callback(os.close, folder)
+                fcntl.flock(folder, fcntl.LOCK_EX)
+            before = self.read(target) if self.stat(target) else b""
+            if (after := change(before)) != before:
+                self.write(target, after)
+        return after != before
 
     def create(self, location: str, data: bytes, scratch: str) -> bool:
         path = Path(location)

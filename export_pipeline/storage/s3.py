@@ -13,7 +13,7 @@ from botocore.config import Config
 from s3transfer.exceptions import RetriesExceededError as TransferRetriesExceededError
 
 from export_pipeline.storage.backend import Advance, Entry, Missing, Sink, StorageError, Writer
-from export_pipeline.storage.bucket import Bucket, folder_prefix, no_answer, no_bucket
+from export_pipeline.storage.bucket import COPY_TIMEOUT, Bucket, folder_prefix, no_answer, no_bucket
 from export_pipeline.storage.local import DISK
 from export_pipeline.storage.locations import split_url
 
@@ -21,6 +21,7 @@ from export_pipeline.storage.locations import split_url
 TIMEOUT = 9.0
 _TRIES = 3
 _CONFLICT_TRIES = 8
+_SLOW_CALLS = ("copy_object", "upload_part_copy", "complete_multipart_upload")
 _PART = 16 << 20
 _TRANSFER = TransferConfig(
     multipart_threshold=_PART,
@@ -52,19 +53,27 @@ def _entry(item: dict[str, Any]) -> Entry:
     return Entry(item["Size"], item["LastModified"].timestamp(), item["ETag"].strip('"'))
 
 
+def _client(session: Any, read_timeout: float) -> Any:
+    config = Config(
+        connect_timeout=TIMEOUT,
+        read_timeout=read_timeout,
+        retries={"mode": "standard", "total_max_attempts": _TRIES},
+        max_pool_connections=40,
+    )
+    return session.client("s3", config=config)
+
+
 class S3(Bucket):
     def __init__(self) -> None:
-        config = Config(
-            connect_timeout=TIMEOUT,
-            read_timeout=TIMEOUT,
-            retries={"mode": "standard", "total_max_attempts": _TRIES},
-            max_pool_connections=40,
-        )
         with self.explaining("s3://"):
+            session = boto3.session.Session()
             try:
-                self._client = boto3.session.Session().client("s3", config=config)
+                self._client, patient = (_client(session, wait) for wait in (TIMEOUT, COPY_TIMEOUT))
             except ValueError as error:
                 raise StorageError(f"s3://: {error}. Check AWS_ENDPOINT_URL.") from error
+        # A client has one timeout, and a managed transfer takes one client.
+        for call in _SLOW_CALLS:
+            setattr(self._client, call, getattr(patient, call))
 
     def listing(
         self, location: str, prefix: str, *, shallow: bool = False
@@ -78,13 +87,20 @@ class S3(Bucket):
                 yield from ((item["Prefix"], None) for item in page.get("CommonPrefixes", ()))
 
     def stat(self, location: str) -> Entry | None:
-        # A listing, because the answer to HEAD does not tell a missing key from a missing bucket.
         _, bucket, key = split_url(location)
         if not key or key.endswith("/"):
             return None
         with self.explaining(location):
-            page = self._client.list_objects_v2(Bucket=bucket, Prefix=key, MaxKeys=1)
-        return next((_entry(item) for item in page.get("Contents", ()) if item["Key"] == key), None)
+            try:
+                head = self._client.head_object(Bucket=bucket, Key=key)
+            except exceptions.ClientError as error:
+                # HEAD gives no reason, such as a missing bucket, and a listing does. In a directory
+                # bucket, its prefix must end in a slash.
+                self._client.list_objects_v2(Bucket=bucket, Prefix=f"{key}/", MaxKeys=1)
+                if _status(error) == 404:
+                    return None
+                raise
+        return _entry(head | {"Size": head["ContentLength"]})
 
     def read(self, location: str, size: int | None = None) -> bytes:
         part = {"Range": f"bytes=0-{size - 1}"} if size else {}
@@ -95,14 +111,20 @@ class S3(Bucket):
         with self.explaining(location):
             self._client.put_object(**_address(location), Body=data)
 
-    def create(self, location: str, data: bytes, scratch: str) -> bool:
+    def read_revision(self, location: str) -> tuple[bytes, str]:
+        with self.explaining(location):
+            answer = self._client.get_object(**_address(location))
+            return answer["Body"].read(), answer["ETag"]
+
+    def replace(self, location: str, data: bytes, revision: str | None) -> bool:
+        condition = {"IfMatch": revision} if revision else {"IfNoneMatch": "*"}
         with self.explaining(location):
             for attempt in range(_CONFLICT_TRIES):
                 try:
-                    self._client.put_object(**_address(location), Body=data, IfNoneMatch="*")
+                    self._client.put_object(**_address(location), Body=data, **condition)
                     return True
                 except exceptions.ClientError as error:
-                    if _status(error) == 412:
+                    if _status(error) == 412 or (revision and _status(error) == 404):
                         return False
                     if _status(error) != 409:  # Another write is under way, and may yet fail.
                         raise

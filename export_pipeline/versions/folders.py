@@ -4,10 +4,10 @@ import contextlib
 import errno
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from export_pipeline.storage import Missing, is_remote, join
+from export_pipeline.storage import Missing, StorageError, is_remote, join
 from export_pipeline.storage.backend import Advance, Backend
 from export_pipeline.storage.local import DISK, make_folder, sync
 from export_pipeline.storage.locations import version_number
@@ -55,7 +55,7 @@ class VersionFolder(ABC):
         """Makes sure that no one installs a staged folder from now on."""
 
     @abstractmethod
-    def install(self, staged: str, names: Collection[str], path: str) -> bool:
+    def install(self, staged: str, tags: Mapping[str, str], path: str) -> bool:
         """Turns a staged folder into a version, unless it is gone; many may try at once.
 
         Returns whether the version now stands.
@@ -85,8 +85,8 @@ class LocalVersionFolder(VersionFolder):
 
     def complete(self, source: str, staged: str) -> None:
         with DISK.explaining(self.model_dir):
-            for folder in Path(source).glob("**"):
-                (staged / folder.relative_to(source)).mkdir(parents=True, exist_ok=True)
+            for folder, _, _ in os.walk(source):
+                (staged / Path(folder).relative_to(source)).mkdir(parents=True, exist_ok=True)
             for path in [*Path(staged).rglob("*"), Path(staged), Path(staged).parent]:
                 sync(path)
 
@@ -94,12 +94,12 @@ class LocalVersionFolder(VersionFolder):
         with DISK.explaining(self.model_dir), contextlib.suppress(FileNotFoundError):
             Path(staged).rename(f"{staged}-revoked")
 
-    def install(self, staged: str, names: Collection[str], path: str) -> bool:
+    def install(self, staged: str, tags: Mapping[str, str], path: str) -> bool:
         with DISK.explaining(path):
             try:
                 Path(staged).rename(path)
             except FileNotFoundError:
-                if not DISK.stat(join(path, commit_marker(names))):
+                if not DISK.stat(join(path, commit_marker(tags))):
                     return False
             except OSError as error:
                 if error.errno in TAKEN:  # By another tool, which makes no claims.
@@ -145,8 +145,8 @@ class BucketVersionFolder(VersionFolder):
     def revoke(self, staged: str, names: Collection[str]) -> None:
         self.backend.delete(join(staged, commit_marker(names)))
 
-    def install(self, staged: str, names: Collection[str], path: str) -> bool:
-        marker = commit_marker(names)
+    def install(self, staged: str, tags: Mapping[str, str], path: str) -> bool:
+        marker = commit_marker(tags)
         if self.backend.stat(join(path, marker)):
             return True
         files = self.backend.files(staged)
@@ -157,11 +157,19 @@ class BucketVersionFolder(VersionFolder):
 
         # Staged files vanish once someone else has finished, so the marker tells how it ended.
         with contextlib.suppress(Missing):
-            if files.keys() == set(names):
+            if files.keys() == tags.keys():
                 transfer.each(copy, files.keys() - {marker})
                 copy(marker)
+                self._note_tags(tags, path)
                 return True
         return self.backend.stat(join(path, marker)) is not None
+
+    def _note_tags(self, staged: Mapping[str, str], path: str) -> None:
+        """Under a customer's key a copy gets a new tag, and a check would have to download it."""
+        with contextlib.suppress(StorageError):  # The version stands.
+            tags = {name: entry.tag for name, entry in self.backend.files(path).items()}
+            if tags != staged:
+                self.ledger.note_tags(int(path.rpartition("/")[2]), tags, path)
 
     def withdraw(self, path: str, workspace: str) -> None:
         self._wipe(path)

@@ -3,7 +3,8 @@
 tries/EXPORT.K   the K-th number that an export tried, so that its retries try the same ones
 claims/N         who owns number N
 endings/N        a tombstone: why version N is not there: it was pruned, or never finished
-holds/SOURCE     a source that was rolled back; the only record that is ever deleted
+tags/N           the bucket's checksums of version N, where copying it into place changed them
+holds/NAME       a source, or one export of it, that was rolled back; the only record ever deleted
 """
 
 import contextlib
@@ -17,6 +18,7 @@ from export_pipeline.storage import Missing, join
 from export_pipeline.storage.backend import Backend
 from export_pipeline.storage.locations import version_number
 from export_pipeline.versions.documents import Damaged, Document
+from export_pipeline.versions.manifest import Manifest
 
 RECORDS = ".export-pipeline"
 
@@ -46,9 +48,16 @@ class Claim(Document):
     """The version's files, each with the bucket's checksum of it."""
 
     source_key: str | None = None
+    inputs: dict[str, str] | None = None
+    """As in the manifest, for a rollback that comes after the version is pruned."""
 
     restores: int | None = None
     """For a rollback, the version that first had these bytes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tags(Document):
+    tags: dict[str, str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,11 +74,23 @@ class Hold(Document):
 
     to: int
 
+    inputs: dict[str, str] | None = None
+    """Those of the one export of the source that is held. Without them, every export of it is."""
+
+    @property
+    def name(self) -> str:
+        return _hold_name(self.source_key, self.inputs)
+
     def __str__(self) -> str:
+        origin = "this source" if self.inputs is None else "this source with these settings"
         return (
-            f"version {self.version} came from this source and was rolled back to version "
+            f"version {self.version} came from {origin} and was rolled back to version "
             f"{self.to} at {self.created}; --force publishes it again"
         )
+
+
+def _hold_name(source_key: str, inputs: dict[str, str] | None) -> str:
+    return source_key if inputs is None else f"{source_key} {sorted(inputs.items())}"
 
 
 class Ledger:
@@ -113,8 +134,21 @@ class Ledger:
     def mark_gone(self, number: int, tombstone: Tombstone, scratch: str) -> Tombstone:
         return self._decide(f"endings/{number}", tombstone, scratch)
 
-    def hold_on(self, source_key: str) -> Hold | None:
-        return self._read(Hold, f"holds/{short_name(source_key)}")
+    def installed_tags(self, number: int) -> dict[str, str]:
+        with contextlib.suppress(Damaged):
+            if record := self._read(Tags, f"tags/{number}"):
+                return record.tags
+        return {}
+
+    def note_tags(self, number: int, tags: dict[str, str], scratch: str) -> None:
+        self._decide(f"tags/{number}", Tags(tags=tags), scratch)
+
+    def hold_on(self, name: str) -> Hold | None:
+        return self._read(Hold, f"holds/{short_name(name)}")
+
+    def hold_on_export(self, manifest: Manifest) -> Hold | None:
+        narrow = _hold_name(manifest.source_key, manifest.inputs)
+        return self.hold_on(narrow) or self.hold_on(manifest.source_key)
 
     def holds(self) -> list[Hold]:
         names = self._backend.children(join(self._root, "holds"))
@@ -122,10 +156,10 @@ class Ledger:
         return [hold for hold in found if hold]
 
     def hold(self, hold: Hold, scratch: str) -> None:
-        self._decide(f"holds/{short_name(hold.source_key)}", hold, scratch)
+        self._decide(f"holds/{short_name(hold.name)}", hold, scratch)
 
-    def release(self, source_key: str) -> None:
-        location = join(self._root, "holds", short_name(source_key))
+    def release(self, name: str) -> None:
+        location = join(self._root, "holds", short_name(name))
         if self._backend.stat(location):  # Publishing alone should need no right to delete records.
             self._backend.delete(location)
 

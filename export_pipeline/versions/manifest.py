@@ -42,6 +42,11 @@ class Manifest(Document):
                 raise TypeError(f"{name} has no size or no checksum")
 
     @property
+    def inputs(self) -> dict[str, str] | None:
+        """A digest of each setting that decided the result."""
+        return self.notes.get("inputs")
+
+    @property
     def precision(self) -> str | None:
         """As published: what was asked for, or else what the source had."""
         return (

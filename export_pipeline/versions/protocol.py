@@ -127,7 +127,8 @@ def recover(base: VersionFolder) -> None:
 
 def _resume(base: VersionFolder, task: str, workspace: str) -> None:
     if not task.startswith(_PRUNING):
-        finish(base, task, workspace)
+        if (published := finish(base, task, workspace)) is not None:
+            base.backend.abort_uploads(join(base.model_dir, str(published)))
         return
     name = task.removeprefix(_PRUNING)
     number = version_number(name)

@@ -97,6 +97,11 @@ class ServingEntries:
         own = self.entries[:1] + [e for e in self.entries[1:] if is_at(e, self.model_dir)]
         return dict(sorted({k: n for e in own[::-1] for k, n in e.version_labels.items()}.items()))
 
+    @property
+    def pins(self) -> bool:
+        """Whether versions are chosen by number, and not for being the highest."""
+        return bool(self.entries) and self.entries[0].model_version_policy.HasField("specific")
+
     def loaded(self, numbers: Collection[int]) -> set[int]:
         """Which of these versions a server loads. Without an entry, that is the highest."""
         return loaded(self.entries[0], numbers) if self.entries else set(sorted(numbers)[-1:])

@@ -11,8 +11,9 @@ from export_pipeline.storage import absolute, is_remote, join
 from export_pipeline.storage.local import DISK, sync
 from export_pipeline.storage.locations import HIGHEST_VERSION, AnyLocation
 from export_pipeline.storage.parallel import in_parallel
-from export_pipeline.transforms.errors import ExportError, UsageError
-from export_pipeline.versions import protocol, rollbacks
+from export_pipeline.transforms.errors import ExportError, Refused, UsageError
+from export_pipeline.transforms.sources.saved_model import MODEL_FILES
+from export_pipeline.versions import notices, protocol, pruning, rollbacks
 from export_pipeline.versions.folders import TAKEN, version_folder
 from export_pipeline.versions.ledger import RECORDS, Claim, Hold, short_name
 from export_pipeline.versions.manifest import Manifest
@@ -49,6 +50,14 @@ class VersionStore:
         found = in_parallel(self._visible, self._base.numbered())
         return [version for version in found if version]
 
+    def models(self) -> list[Version]:
+        """The versions, less the numbered folders and files that never held a model."""
+        return [version for version in self.versions() if version.kind]
+
+    def numbers(self) -> set[int]:
+        """All that a server takes for a version."""
+        return {number for number, _ in self._base.numbered()}
+
     def newest(self) -> Version | None:
         """The version that a server would load, whatever its state."""
         return next(filter(None, map(self._visible, reversed(self._base.numbered()))), None)
@@ -68,7 +77,9 @@ class VersionStore:
         """
         claim = self._ledger.claim_on(version.number)
         now = read_version(self._base.backend, version.number, version.path, claim)
-        good_tags = claim.tags if claim and not thorough else {}
+        good_tags = {}
+        if claim and not thorough:
+            good_tags = claim.tags | self._ledger.installed_tags(version.number)
         return [*now.problems, *changed_files(self._base.backend, now, good_tags)]
 
     def check_number(self, number: int) -> str | None:
@@ -79,14 +90,25 @@ class VersionStore:
             raise protocol.number_taken(self._base, number)
         return self.warning_for(number)
 
+    def refuse_training_format(self) -> None:
+        """For a version that is no SavedModel: a server that starts would take it, and fail."""
+        found = (self._read(*numbered) for numbered in reversed(self._base.numbered()))
+        if served := next((version for version in found if version.kind == "savedmodel"), None):
+            raise Refused(
+                f"{served.path} is a SavedModel, and a server cannot start on a folder whose "
+                "highest version is a Keras file or a checkpoint. Give those a folder of their own."
+            )
+
     def warning_for(self, number: int) -> str | None:
         """Says so if a server would pass over this number."""
-        highest = max((found for found, _ in self._base.numbered()), default=number)
-        if highest <= number:
-            return None
-        return (
-            f"version {number} is lower than version {highest} in {self.model_dir}: a server loads "
-            "only the highest by default, and will ignore it"
+        return notices.passed_over(self.model_dir, number, self.numbers())
+
+    def warnings_for(self, version: Version) -> list[str]:
+        """What keeps a server from serving a new version."""
+        if version.kind != "savedmodel":
+            return []
+        return list(
+            filter(None, [self.warning_for(version.number), notices.closed_version(version)])
         )
 
     def publish(
@@ -116,19 +138,21 @@ class VersionStore:
         return version if version.manifest else replace(version, manifest=manifest)
 
     def rollback(self, to: int | None = None) -> Version:
-        """Republishes an old version's bytes under a new number, and holds the sources after it.
+        """Republishes an old version's bytes under a new number, and holds what came after it.
 
         The default is the last good version before the newest, so that doing it again goes
         further back.
         """
         self.recover()
-        versions = self.versions()
+        versions = self.models()
         if not versions:
             raise no_versions(self.model_dir)
         if to is None:
             target = rollbacks.previous(versions, self._ledger, self.check)
         else:
             target = rollbacks.chosen(versions, to, self.check)
+        if target.kind == "training":
+            self.refuse_training_format()
         export = short_name(uuid.uuid4().hex)
         with without_workspace_paths(), self._base.workspaces.open(export) as workspace:
             claim = Claim(
@@ -136,47 +160,52 @@ class VersionStore:
                 workspace=workspace,
                 tags=stage_version(self._base, workspace, target),
                 source_key=target.manifest.source_key if target.manifest else None,
+                inputs=target.manifest.inputs if target.manifest else None,
                 restores=target.origin,
             )
             # Holds first: no crash may leave a rollback that the next export undoes.
-            rollbacks.hold_sources(self._base, workspace, versions, target)
+            rollbacks.hold_exports(self._base, workspace, versions, target)
             number = protocol.commit(self._base, claim)
         return self._read(number, str(number))
 
     def held(self, source_key: str) -> Hold | None:
-        """Whether this source was rolled back. As text, the answer is the reason to give."""
+        """Whether all of this source was rolled back. As text, the answer is the reason to give."""
         return self._ledger.hold_on(source_key)
 
-    def holds(self) -> dict[str, Hold]:
-        """Every hold that stands, by source key."""
-        return {hold.source_key: hold for hold in self._ledger.holds()}
+    def is_held(self, version: Version) -> bool:
+        """Whether the export that made a version would be held."""
+        return bool(version.manifest and self._ledger.hold_on_export(version.manifest))
 
-    def release(self, source_key: str) -> None:
-        """Ends the hold on a source, if there is one."""
-        self._ledger.release(source_key)
+    def holds(self) -> dict[str, Hold]:
+        """Every hold that stands, by name."""
+        return {hold.name: hold for hold in self._ledger.holds()}
+
+    def release(self, name: str) -> None:
+        """Ends a hold, if it stands."""
+        self._ledger.release(name)
 
     def prune(self, keep: int, dry_run: bool = False, *, spare: int | None = None) -> list[Version]:
         """Removes all but the `keep` highest versions, and returns those removed.
 
-        The last good version always stays, and so does `spare`: one just published, known as good.
-        Where none is good, this may be no model's folder at all, and nothing is removed.
+        What `models.config` counts on stays, and the last good version, and `spare`: one just
+        published, known as good. If that file cannot be read, nothing is removed.
         """
         if keep < 1:
             raise UsageError(f"at least 1 version must be kept, not {keep}.")
         if not dry_run:
             self.recover()
-        versions = self.versions()
-        kept = set(sorted({version.number for version in versions})[-keep:])
-        doomed = [version for version in versions if version.number not in {*kept, spare}]
-        if doomed and spare not in kept:
-            last_good = next((v for v in reversed(versions) if not self.check(v)), None)
-            doomed = [version for version in doomed if last_good and version is not last_good]
-        tasks = self._base.workspaces.tasks()
-        doomed = [version for version in doomed if not self._in_use(version.number, tasks)]
-        if not dry_run:
-            for version in doomed:
-                protocol.remove(self._base, version.number, version.path.rpartition("/")[2])
-        return doomed
+        versions, removed = self.models(), []
+        numbers, tasks = [version.number for version in versions], self._base.workspaces.tasks()
+        for version in pruning.expendable(
+            versions, keep, spare, lambda found: found.number == spare or not self.check(found)
+        ):
+            # Read each time, as a promotion may come while large versions are being deleted.
+            needed = ServingEntries.read(self.model_dir).needed(numbers)
+            if version.number not in needed and not self._in_use(version.number, tasks):
+                if not dry_run:
+                    protocol.remove(self._base, version.number, version.path.rpartition("/")[2])
+                removed.append(version)
+        return removed
 
     def recover(self) -> None:
         """Finishes or clears away what crashed writers left. Live writers' files stay untouched."""
@@ -206,11 +235,16 @@ class VersionStore:
                 workspace=workspace,
                 tags=stage_folder(self._base, workspace, folder, manifest),
                 source_key=manifest.source_key,
+                inputs=manifest.inputs,
             )
+
+            def precondition() -> None:
+                self._require_live(if_live, workspace)
+                if not claim.tags.keys() & MODEL_FILES:
+                    self.refuse_training_format()
+
             try:
-                return protocol.commit(
-                    self._base, claim, number, lambda: self._require_live(if_live, workspace)
-                )
+                return protocol.commit(self._base, claim, number, precondition)
             except Overtaken:
                 if (twin := protocol.finish(self._base, export, workspace)) is None:
                     raise

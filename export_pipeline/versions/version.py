@@ -2,14 +2,18 @@
 
 import contextlib
 from dataclasses import dataclass
+from typing import Literal
 
 from export_pipeline.storage import Missing, checksum, join
 from export_pipeline.storage.backend import Backend, Entry
 from export_pipeline.storage.parallel import Transfer
+from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.sources.saved_model import MODEL_FILES
 from export_pipeline.versions.documents import Damaged, timestamp
 from export_pipeline.versions.ledger import Claim
 from export_pipeline.versions.manifest import MANIFEST, Manifest
+
+Kind = Literal["savedmodel", "training"]
 
 
 @dataclass(frozen=True)
@@ -32,9 +36,24 @@ class Version:
     restores: int | None = None
     """For a rollback, the version that first had these bytes."""
 
+    kind: Kind | None = "savedmodel"
+    """What it is or, if damaged, was. None: by all signs it never held a model."""
+
     @property
     def origin(self) -> int:
         return self.number if self.restores is None else self.restores
+
+
+def numbered(versions: list[Version], number: int) -> Version:
+    for version in reversed(versions):
+        if version.number == number:
+            return version
+    raise ExportError(f"There is no version {number}. Choose from {listed(versions)}.")
+
+
+def listed(versions: list[Version]) -> str:
+    numbers = [str(version.number) for version in versions]
+    return ", ".join(numbers if len(numbers) <= 12 else [*numbers[:3], "…", *numbers[-8:]])
 
 
 def read_version(backend: Backend, number: int, path: str, claim: Claim | None) -> Version:
@@ -42,11 +61,14 @@ def read_version(backend: Backend, number: int, path: str, claim: Claim | None) 
     ours = claim if claim and claim.export else None
     manifest, problems = None, []
     try:
-        manifest = Manifest.from_bytes(backend.read(join(path, MANIFEST)), MANIFEST)
-        problems = _against_manifest(files, manifest)
+        if MANIFEST in files:
+            with contextlib.suppress(Missing):
+                manifest = Manifest.from_bytes(backend.read(join(path, MANIFEST)), MANIFEST)
     except Damaged as error:
         problems = [str(error)]
-    except Missing:
+    if manifest:
+        problems = _against_manifest(files, manifest)
+    elif not problems:
         missing = [f"{name} is missing" for name in ours.tags if name not in files] if ours else []
         problems = missing or _against_custom(files)
     modified = max((entry.modified for entry in files.values()), default=None)
@@ -59,7 +81,17 @@ def read_version(backend: Backend, number: int, path: str, claim: Claim | None) 
         manifest=manifest,
         problems=tuple(problems),
         restores=ours.restores if ours else None,
+        kind=_kind(set(files), manifest, ours),
     )
+
+
+def _kind(names: set[str], manifest: Manifest | None, ours: Claim | None) -> Kind | None:
+    if ours and (not names or names & ours.tags.keys()):
+        names = names | ours.tags.keys()
+    names = names | (manifest.files.keys() if manifest else set())
+    if any(name in MODEL_FILES or name.startswith("variables/variables.") for name in names):
+        return "savedmodel"
+    return "training" if MANIFEST in names else None
 
 
 def changed_files(backend: Backend, version: Version, good_tags: dict[str, str]) -> list[str]:

@@ -16,7 +16,7 @@ from tests.servers import GcsEmulator, Minio, bucket_on
 from tests.versions.support import Site, model_files
 
 ROOT = Path(__file__).parents[2]
-BIG = {"model.keras": bytes(20 << 20)}
+BIG = {"saved_model.pb": bytes(20 << 20)}
 
 _PUBLISH_TOO_MUCH = """
 import json, os, sys
@@ -76,7 +76,7 @@ def test_a_read_only_folder(disk):
     disk.publish("a")
     before = disk.read(".")
     output = Path(disk.model_dir).parent
-    folders = list(output.glob("**"))
+    folders = [path for path in (output, *output.rglob("*")) if path.is_dir()]
     for folder in folders:
         folder.chmod(0o555)
 

@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import hashlib
 import json
 import math
@@ -220,3 +221,11 @@ def test_a_failed_first_export_leaves_no_base_path(site, monkeypatch):
     with pytest.raises(ExportError, match="Input/output"):
         site.publish("a")
     assert site.backend.children(site.model_dir.removesuffix("/model")) == []
+
+
+def test_on_macos_a_sync_reaches_past_the_drives_cache(disk, monkeypatch):
+    synced = []
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", lambda file, call: synced.append((os.fstat(file), call)))
+    weights = Path(disk.publish("a").path, DATA).stat()
+    assert (weights.st_ino, 51) in [(found.st_ino, call) for found, call in synced]

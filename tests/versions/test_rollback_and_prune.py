@@ -3,7 +3,9 @@ import json
 import pytest
 
 from export_pipeline import ExportError
-from tests.versions.support import DATA, MANIFEST, model_files
+from export_pipeline.transforms.errors import Refused
+from export_pipeline.versions import VersionStore
+from tests.versions.support import DATA, MANIFEST, labelled, model_files, pinned
 
 
 def numbers(versions):
@@ -194,3 +196,92 @@ def test_a_damaged_claim_still_keeps_its_number(disk):
     disk.publish("a")
     disk.write(".export-pipeline/claims/2", b"")
     assert disk.publish("b").number == 3
+
+
+@pytest.mark.parametrize(
+    ("rest", "entry", "left"),
+    [
+        (pinned(1), {}, [1, 4]),
+        (labelled(canary=2), {}, [2, 4]),
+        ("model_version_policy { latest { num_versions: 3 } }", {}, [2, 3, 4]),
+        ("model_version_policy { all {} }", {}, [4]),
+        (pinned(1), {"name": "alias"}, [1, 4]),
+        (pinned(1), {"name": "alias", "base_path": "/models/model/"}, [1, 4]),
+        (pinned(1), {"name": "other", "base_path": "/models/other"}, [4]),
+    ],
+)
+def test_pruning_keeps_what_models_config_counts_on(disk, rest, entry, left):
+    disk.publish_each("abcd")
+    disk.configure(rest, **entry)
+    disk.store.prune(1)
+    assert disk.numbers() == left
+
+
+def test_pruning_through_a_link_finds_the_config(disk):
+    disk.publish_each("abc")
+    disk.configure(pinned(1))
+    (disk.scratch / "link").symlink_to(disk.model_dir)
+    assert numbers(VersionStore(disk.scratch / "link").prune(1)) == [2]
+
+
+def test_pruning_removes_nothing_while_the_config_cannot_be_read(site):
+    site.publish_each("ab")
+    site.configure("}{")
+    with pytest.raises(ExportError, match="not a ModelServerConfig"):
+        site.store.prune(1)
+    assert site.numbers() == [1, 2]
+
+
+def test_what_never_held_a_model_is_neither_pruned_nor_counted(site):
+    site.write("5/notes.csv", b"mine")
+    site.write("6", b"mine")
+    site.publish_each("abc")
+    site.write("2024/notes.csv", b"mine")
+    assert numbers(site.store.prune(2)) == [7]
+    assert site.numbers() == [5, 6, 8, 9, 2024]
+
+
+KERAS = {"model.keras": b"zip"}
+
+
+def test_a_training_format_never_goes_on_top_of_served_versions(disk):
+    disk.publish("a", files=KERAS)
+    disk.publish("b")
+    for act in (lambda: disk.publish("c", files=KERAS), lambda: disk.store.rollback(1)):
+        with pytest.raises(Refused, match="a folder of their own"):
+            act()
+    with pytest.raises(ExportError, match="no good version"):
+        disk.store.rollback()
+    assert (disk.numbers(), disk.store.holds(), disk.leftovers()) == ([1, 2], {}, [])
+
+
+def test_pruning_keeps_a_saved_model_under_a_training_format(disk):
+    disk.publish("a", files=KERAS, number=9)
+    disk.publish("b", number=1)
+    disk.publish("c", number=2)
+    assert numbers(disk.store.prune(1)) == [1]
+
+
+def publish_port(site, precision, source_key="a"):
+    inputs = {"precision": precision}
+    return site.publish(precision, source_key=source_key, notes={"inputs": inputs})
+
+
+def test_of_the_restored_source_only_the_exports_are_held(disk):
+    good = publish_port(disk, "float32", "code model")
+    ports = [publish_port(disk, precision, "edited model") for precision in ("int8", "bfloat16")]
+    disk.delete_version(2)
+    disk.store.rollback(1)
+    assert [disk.store.is_held(version) for version in (good, *ports)] == [False, True, True]
+    assert all(hold.inputs for hold in disk.store.holds().values())
+    disk.store.rollback(3)
+    assert [disk.store.is_held(version) for version in (good, *ports)] == [True, True, False]
+
+
+def test_a_first_release_hold_on_the_restored_source_outlasts_the_next_rollback(disk):
+    disk.publish("good", source_key="a")
+    disk.publish("bad port", source_key="a")
+    disk.store.rollback()
+    disk.publish("b")
+    disk.store.rollback()
+    assert disk.store.held("a").version == 2

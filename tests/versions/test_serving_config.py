@@ -8,7 +8,7 @@ from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 
 from export_pipeline import ExportError, storage
 from export_pipeline.versions import write_models_config
-from tests.versions.support import Site
+from tests.versions.support import Site, labelled, pinned
 
 
 def models_in(location):
@@ -61,12 +61,12 @@ def test_it_is_replaced_whole_and_only_when_it_changes(tmp_path):
     assert list(models_in(path)) == ["a", "b"]
 
 
-def test_runs_at_the_same_time_drop_none_of_each_others_models(tmp_path):
+def test_runs_at_the_same_time_drop_none_of_each_others_models(anywhere):
     names = [f"model-{index}" for index in range(8)]
-    with_models(tmp_path, *names)
+    with_models(anywhere, *names)
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda name: write_models_config(tmp_path, [name]), names))
-    assert sorted(models_in(tmp_path / "models.config")) == names
+        list(pool.map(lambda name: write_models_config(anywhere, [name]), names))
+    assert sorted(models_in(f"{anywhere}/models.config")) == names
 
 
 def test_nothing_is_written_when_nothing_can_be_served(tmp_path):
@@ -80,3 +80,54 @@ def test_a_file_that_does_not_parse_is_left_as_it_is(tmp_path):
     with pytest.raises(ExportError, match=r"models\.config is not a ModelServerConfig.*confg"):
         write_models_config(tmp_path, ["a"])
     assert (tmp_path / "models.config").read_text() == "model_config_list { confg {"
+
+
+def test_a_failed_export_changes_no_entry(disk):
+    output = disk.model_dir.removesuffix("/model")
+    disk.configure("", base_path="/elsewhere/model")
+    for _ in ("with no version here", "with one"):
+        write_models_config(output, ["model"], failed=["model"])
+        assert models_in(disk.config)["model"].base_path == "/elsewhere/model"
+        disk.publish("a")
+
+
+def test_an_entry_is_not_moved_away_from_the_versions_that_it_pins(disk):
+    disk.publish("a")
+    disk.configure(pinned(17), base_path="/elsewhere/model")
+    with pytest.raises(ExportError, match="goes on serving model from /elsewhere/model"):
+        write_models_config(disk.model_dir.removesuffix("/model"), ["model"])
+    assert models_in(disk.config)["model"].base_path == "/elsewhere/model"
+
+
+def test_a_label_that_the_policy_would_unload_is_pinned(disk):
+    disk.publish_each("abc")
+    disk.configure(labelled(stable=1))
+    write_models_config(disk.model_dir.removesuffix("/model"), ["model"])
+    assert models_in(disk.config)["model"].model_version_policy.specific.versions == [1, 3]
+
+
+def test_served_from_and_unserved_models(tmp_path):
+    with_models(tmp_path, "a", "b", "c")
+    write_models_config(tmp_path, ["a", "b"])
+    location = write_models_config(tmp_path, "abc", served_from="/models/", unserved=["b", "c"])
+    assert {name: m.base_path for name, m in models_in(location).items()} == {"a": "/models/a"}
+
+
+def test_a_rewrite_keeps_the_mode_and_a_link(disk):
+    disk.publish("a")
+    real = disk.scratch / "real.config"
+    real.write_text("# mine\n")
+    real.chmod(0o604)
+    Path(disk.config).symlink_to(real)
+    write_models_config(Path(disk.config).parent, ["model"])
+    assert (list(models_in(real)), real.stat().st_mode & 0o777) == (["model"], 0o604)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), [(".", 0o750), ("1", 0o754), ("1/saved_model.pb", 0o640)]
+)
+def test_a_version_that_is_closed_to_other_users_is_pointed_out(disk, name, mode):
+    version, path = disk.publish("a"), Path(disk.model_dir, name)
+    assert disk.store.warnings_for(version) == []
+    path.chmod(mode)
+    assert f"could not read {path}," in disk.store.warnings_for(version)[0]
