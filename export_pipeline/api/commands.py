@@ -18,6 +18,7 @@ def export(
     *,
     force: bool = False,
     dry_run: bool = False,
+    check: bool = False,
     report: AnyLocation | None = None,
     **settings: Any,
 ) -> Result:
@@ -27,7 +28,7 @@ def export(
     model, a tf.Module, a tf.function or a builder itself, which is traced in this process and left
     as it was. `samples` may also be an array, a dict of arrays, `(x, y)` or a tf.data.Dataset.
     """
-    run_options = RunOptions(force, dry_run, report_file(report, force))
+    run_options = RunOptions(force, dry_run, report_file(report, force), check=check)
     with for_stages(settings | {"source": source}) as (keys, reworded):
         [result] = map(reworded, run_export(keys, model_dir, run_options, Watcher()))
     write_report([result], run_options.report)
@@ -44,6 +45,7 @@ def run(
     only: str | Sequence[str] = (),
     force: bool = False,
     dry_run: bool = False,
+    check: bool = False,
     report: AnyLocation | None = None,
     beam_options: Sequence[str] = (),
 ) -> list[Result]:
@@ -52,7 +54,7 @@ def run(
     A failed export is a result with the status `failed`. A bad config raises `ExportError`.
     """
     names = [only] if isinstance(only, str) else only
-    run_options = RunOptions(force, dry_run, report_file(report, force))
+    run_options = RunOptions(force, dry_run, report_file(report, force), check=check)
     results = run_config(config, names, beam_options, run_options, Watcher())
     write_report(results, run_options.report)
     return results

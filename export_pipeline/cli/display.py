@@ -16,12 +16,15 @@ if TYPE_CHECKING:
 
 def add_shared_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry_run", action="store_true", help="say what would run, and why")
+    parser.add_argument("--check", action="store_true", help="do everything but publish")
     parser.add_argument(
         "--force",
         action="store_true",
         help="also export what is unchanged, or held by a rollback; let --report replace any file",
     )
-    parser.add_argument("--report", metavar="FILE.html", help="write a page about the results")
+    parser.add_argument(
+        "--report", metavar="FILE", help="write a page (.html), or a summary to post (.md)"
+    )
 
 
 def show(run: Callable[..., list[Result]], options: argparse.Namespace) -> int:
@@ -31,7 +34,7 @@ def show(run: Callable[..., list[Result]], options: argparse.Namespace) -> int:
     from export_pipeline.report.file import report_file
 
     report = report_file(options.report, options.force)
-    run_options = RunOptions(options.force, options.dry_run, report)
+    run_options = RunOptions(options.force, options.dry_run, report, check=options.check)
     if terminal.stderr().is_terminal:
         with terminal.bars() as bars:
             results = run(run_options, _Bars(bars))
@@ -59,7 +62,7 @@ class _Lines(Watcher):
     def finished(self, result: Result) -> None:
         with self._lock:
             self._done += 1
-            if self._total > 1 and result.status in ("published", "failed"):
+            if self._total > 1 and result.status in ("published", "checked", "failed"):
                 line = f"{result.name}: {result.status} after {result.seconds:.1f} s"
                 terminal.stderr().print(terminal.text(f"[{self._done}/{self._total}] {line}"))
 

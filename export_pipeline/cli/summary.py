@@ -2,22 +2,24 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from export_pipeline.cli import terminal
 from export_pipeline.plan.result import Result
-from export_pipeline.report import figures
+from export_pipeline.report import figures, quality
 
 _STYLES = {
     "published": "green",
+    "checked": "green",
     "unchanged": "dim",
     "held": "yellow",
     "planned": "cyan",
     "failed": "bold red",
 }
 _FIGURES = ("version", "source", "result", "ratio", "error", "agreement")
+_MOST_SLICES = 20
 _LOADERS = {"cpp": "C++", "python": "Python"}
 
 
@@ -36,10 +38,29 @@ def _print_details(result: Result) -> None:
         *([terminal.text(f"({result.reason})", "dim")] if result.reason else []),
     ]
     terminal.stdout().print(*heading, soft_wrap=True)
-    if result.status == "published":
+    if result.status in ("published", "checked"):
         for label, value in _details(result):
             line = (terminal.text(f"  {label:9}", "dim"), terminal.text(value))
             terminal.stdout().print(*line, soft_wrap=True)
+    if result.status != "unchanged" and result.notes.keys() & {"baseline", "slices"}:
+        print_quality(result.notes)
+
+
+def print_quality(notes: Mapping[str, Any]) -> None:
+    _print_rows(quality.metric_rows(notes.get("quality", {})))
+    _print_rows(quality.slice_rows(notes.get("slices", []), briefly=True))
+
+
+def _print_rows(rows: list[quality.Row]) -> None:
+    if not rows:
+        return
+    columns = [name for name in rows[0] if name != "interval" or "slice" not in rows[0]]
+    table = terminal.table(*columns, right=quality.FIGURES)
+    for row in rows[:_MOST_SLICES]:
+        table.add_row(*(terminal.text(row[name]) for name in columns))
+    terminal.stdout().print("", table, sep="\n")
+    if len(rows) > _MOST_SLICES:
+        terminal.stdout().print(f"And {len(rows) - _MOST_SLICES:,} more, which --json lists.")
 
 
 def _details(result: Result) -> Iterator[tuple[str, str]]:
@@ -59,8 +80,10 @@ def _details(result: Result) -> Iterator[tuple[str, str]]:
         yield "error", _worst(gate, "error", cells["error"])
     if cells["agreement"]:
         yield "agreement", _worst(gate, "agreement", cells["agreement"])
-    if accuracy := gate.get("accuracy"):
-        yield "accuracy", f"{accuracy['source']:.4g} -> {accuracy['result']:.4g}"
+    if baseline := notes.get("baseline"):
+        yield "held to", baseline
+    elif main := next(iter(notes.get("quality", {}).items()), None):
+        yield main[0], f"{main[1]['source']:.4g} -> {main[1]['result']:.4g}"
 
 
 def _counts(tracked: dict[str, list[Any]]) -> str:

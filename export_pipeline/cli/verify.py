@@ -4,16 +4,17 @@ import argparse
 from typing import Any
 
 from export_pipeline.cli import terminal
+from export_pipeline.cli.summary import print_quality
 from export_pipeline.config.flags import add_setting_flags, settings_in
 from export_pipeline.report import figures
-from export_pipeline.transforms.errors import ExportError, Refused, UsageError
+from export_pipeline.transforms.errors import ExportError, UsageError
 
 HELP = "Check that a model answers as its source does, and publish nothing."
 
 _KEYS = (
     *("samples", "label", "encoding", "max_error", "min_agreement", "max_accuracy_drop", "verify"),
     *("precision", "signatures", "args", "device", "server", "timeout", "trust_lambda_layers"),
-    "outputs",
+    *("outputs", "quality", "slices", "baseline"),
 )
 
 
@@ -25,22 +26,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from export_pipeline.pipeline.verify import verify_models  # Late, so that --help does not wait.
+    from export_pipeline.stages.work import Notes, RefusedWithNotes
 
-    gate, error = None, None
+    notes, error = Notes(), None
     warnings: tuple[str, ...] = ()
     try:
         with terminal.progress("verifying"):
             work = verify_models(options.source, options.result, settings_in(options))
-        gate, warnings = work.notes["gate"], work.warnings
+        notes, warnings = work.notes, work.warnings + work.sample_warnings
     except UsageError:
         raise
     except ExportError as failure:
-        gate, error = failure.gate if isinstance(failure, Refused) else None, str(failure)
+        notes, error = failure.notes if isinstance(failure, RefusedWithNotes) else {}, str(failure)
+    gate = notes.get("gate")
     if options.json:
         verdict = {"passed": not error, "error": error, "warnings": warnings, "gate": gate}
-        terminal.print_json({"source": options.source, "result": options.result} | verdict)
+        found = {name: notes.get(name) for name in ("quality", "slices")}
+        terminal.print_json({"source": options.source, "result": options.result} | verdict | found)
     elif gate:
         _print_figures(gate)
+        print_quality(notes)
         word, style = ("refused", "bold red") if error else ("passed", "green")
         terminal.stdout().print(terminal.text(word, style), terminal.text(_basis(gate)))
     for warning in warnings:
@@ -60,8 +65,6 @@ def _print_figures(gate: dict[str, Any]) -> None:
         table.add_row(*map(terminal.text, (row["signature"], row["output"], row["loader"], *cells)))
     if gate["outputs"]:
         console.print(table, "")
-    if accuracy := gate["accuracy"]:
-        console.print(f"accuracy {accuracy['source']:.4f} -> {accuracy['result']:.4f}")
     if latency := gate["latency"]:
         time = f"{figures.latency(latency)} at batch {latency['rows']}"
         console.print(terminal.text(f"latency {time}: {figures.latency_note(latency)}"))

@@ -4,20 +4,53 @@ from dataclasses import replace
 from pathlib import Path
 
 from export_pipeline.plan.identity import libraries
-from export_pipeline.plan.job import Job
+from export_pipeline.plan.job import UNPUBLISHED_NOTES, Job
 from export_pipeline.plan.unchanged import holds_on
+from export_pipeline.stages.work import Published
+from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.text import listing
 from export_pipeline.versions import Manifest, Version, VersionStore
 
-_NOT_IN_NOTES = ("plan", "gate", "figures")
+_NOT_IN_NOTES = ("plan", "gate", *UNPUBLISHED_NOTES)
 
 
-def publish(job: Job, folder: Path) -> Job:
+def with_rivals(job: Job) -> Job:
+    """Tells the job's work which versions it is held to, as the store is now."""
+    store, number = VersionStore(job.model_dir), job.settings.baseline
+    live, baseline = None if job.settings.to_train_on else store.live(), None
+    if isinstance(number, int):
+        versions = {version.number: version for version in store.versions()}
+        if number not in versions:
+            raise ExportError(
+                f"`baseline` names version {number}, which {job.model_dir} does not have. Its "
+                f"versions are: {listing(versions)}. Name one of them, a model, live or none."
+            )
+        baseline = Published(number, versions[number].path)
+    held_to = Published(live.number, live.path) if live else None
+    return replace(job, work=replace(job.work, live=held_to, baseline=baseline))
+
+
+def publish(job: Job, folder: Path, live: Published | None) -> Job:
+    """Raises `Overtaken` if `live`, against which the result was checked, is no longer live."""
     store = VersionStore(job.model_dir)
     holds = holds_on(job.identity, store)  # A rollback may have come while the export ran.
     if holds and not job.run_options.force:
         return job.ending("held", store.newest(), reason=str(next(iter(holds.values()))), notes={})
     job = with_changed_inputs(job)
-    version = store.publish(folder, _manifest(job), job.id, job.settings.version_number)
+    if job.run_options.check:
+        size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+        return job.ending("checked", bytes=size)
+    settings = job.settings
+    is_held_to_live = not settings.to_train_on and (
+        settings.compatible or settings.baseline == "live"
+    )
+    version = store.publish(
+        folder,
+        _manifest(job),
+        job.id,
+        settings.version_number,
+        if_live=(live.number if live else None) if is_held_to_live else "any",
+    )
     for source_key in holds:
         store.release(source_key)
     return published(job, version, store)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -47,7 +48,7 @@ def run_config(
     home = staging.home_for(config.output, workers_elsewhere=runner.kind != "local")
     results = _run(jobs, config.output, home, runner, watcher)
     standing = next((result for result in results if result.version is not None), None)
-    if standing and not (run_options.dry_run or runner.template):
+    if standing and run_options.changes_store and not runner.template:
         try:
             write_models_config(config.output, [result.name for result in results])
         except ExportError as error:
@@ -74,7 +75,7 @@ def run_export(
     beside = home if home != model_dir else str(Path(model_dir).parent)
     if not os.path.isdir(home):  # noqa: PTH112 (never raises)
         home = beside
-    elif not run_options.dry_run and home != beside:
+    elif run_options.changes_store and home != beside:
         staging.sweep(beside)
     return _run([new_job(settings, model_dir, run_options)], model_dir, home, None, watcher)
 
@@ -104,6 +105,8 @@ def _run(
         return job
 
     jobs = in_parallel(plan, analysed(jobs, output, runner.options if runner else ()))
+    if jobs[0].run_options.check and (not runner or runner.kind == "local"):
+        home = tempfile.gettempdir()  # A pull request's job may only be able to read the store.
     if not jobs[0].run_options.dry_run:
         staging.sweep(home)
     results: dict[str, Result] = {}

@@ -3,6 +3,7 @@
 None of them raises: a failure travels on inside the job, so that it costs only its own export.
 """
 
+import contextlib
 import pkgutil
 import re
 import signal
@@ -25,13 +26,15 @@ from export_pipeline.pipeline.worker_files import WorkerFiles, job_folder, worke
 from export_pipeline.plan.identity import FILES_READ
 from export_pipeline.plan.job import Job
 from export_pipeline.plan.unchanged import judge
+from export_pipeline.report.file import is_page
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.precisions import precision_named
-from export_pipeline.versions import VersionStore
+from export_pipeline.versions import Overtaken, VersionStore
 
-_PRELOADED = [f"export_pipeline.stages.{name}" for name in ("trace", "port", "verify")]
+_PRELOADED = [f"export_pipeline.stages.{name}" for name in ("trace", "port", "verify", "release")]
 _MISSING_FILE = re.compile("No such file|NotFoundError|does not exist")
+_CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
 
 
 @dataclass(frozen=True)
@@ -128,6 +131,25 @@ class Step:
             raise
 
 
+class _ReleaseCheck(Step):
+    """Holds a result to the live version. It is a part of publishing, which may repeat it."""
+
+    def run(self, job: Job, worker: WorkerFiles) -> Job:
+        return self._in_child(job, worker) if self.wanted(job) else job
+
+    def _call(self, job: Job, worker: WorkerFiles, work: Work) -> Work:
+        try:
+            return super()._call(job, worker, work)
+        except ChildDied as error:
+            if not work.live or -error.code not in _CRASHES:
+                raise
+            warning = (
+                f"The result was not compared with the live version {work.live.number}, which "
+                "crashes TensorFlow."
+            )
+            return super()._call(job, worker, replace(work, live=None).with_notes(warning))
+
+
 def start_children() -> None:
     """Has TensorFlow imported while this process gets on with something else."""
     prepare_children(*_PRELOADED)
@@ -170,6 +192,33 @@ def _add_figures(job: Job, _worker: WorkerFiles) -> Job:
     return job
 
 
+def _needs_release_check(job: Job) -> object:
+    work, settings = job.work, job.settings
+    has_baseline = work.live if settings.baseline == "live" else settings.baseline != "none"
+    is_judged = work.scores and (has_baseline or settings.quality or settings.slices)
+    return is_judged or (work.live and settings.compatible)
+
+
+_RELEASE_CHECK = _ReleaseCheck(
+    "release",
+    "export_pipeline.stages.release:release",
+    wanted=_needs_release_check,
+    loads_model=lambda work: work.scores,
+)
+
+
+def _check_and_publish(job: Job, worker: WorkerFiles) -> Job:
+    """Goes round again only when another export has got in, so some export always gets on."""
+    while True:
+        held = publishing.with_rivals(job)
+        checked = worker.with_user_paths(_RELEASE_CHECK.run(held, worker))
+        if checked.result:
+            return checked
+        with contextlib.suppress(Overtaken):
+            return publishing.publish(checked, worker.result(), held.work.live)
+        job = replace(job, seconds=checked.seconds)
+
+
 STEPS = (
     Step(
         "trace",
@@ -205,9 +254,9 @@ STEPS = (
         "measure",
         "export_pipeline.stages.measure:measure",
         then=_add_figures,
-        wanted=lambda job: job.run_options.report and job.work.result,
+        wanted=lambda job: is_page(job.run_options.report) and job.work.result,
         loads_model=lambda work: False,
         is_extra=True,
     ),
-    Step("publish", None, then=lambda job, worker: publishing.publish(job, worker.result())),
+    Step("publish", None, then=_check_and_publish),
 )

@@ -10,7 +10,7 @@ from export_pipeline.isolation.caller import live_modules
 from export_pipeline.plan.identity import Identity
 from export_pipeline.plan.inputs import Inputs
 from export_pipeline.plan.result import Result, Status
-from export_pipeline.stages.work import Work
+from export_pipeline.stages.work import RefusedWithNotes, Work
 from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.versions import Version, VersionStore
 
@@ -25,8 +25,14 @@ class RunOptions:
     """The page about the results. With one, the figures that it plots are gathered."""
     import_path: tuple[str, ...] = ()
     """Further folders in which to look for `package.module:function`."""
+    check: bool = False
+    """Does everything but publish."""
     callers_files: tuple[str, ...] = field(default_factory=lambda: tuple(live_modules()))
     """The launcher's script and its modules that hold models, which no builder may run again."""
+
+    @property
+    def changes_store(self) -> bool:
+        return not (self.dry_run or self.check)
 
 
 @dataclass(frozen=True)
@@ -85,8 +91,8 @@ class Job:
         notes: dict[str, Any] = dict(self.work.notes)
         if version and version.manifest:
             manifest = version.manifest
-            figures = {"figures": notes["figures"]} if "figures" in notes else {}
-            notes = manifest.notes | {"plan": manifest.plan, "gate": manifest.gate} | figures
+            unpublished = {name: notes[name] for name in UNPUBLISHED_NOTES if name in notes}
+            notes = manifest.notes | {"plan": manifest.plan, "gate": manifest.gate} | unpublished
         result = Result(
             name=self.settings.name,
             status=status,
@@ -96,7 +102,7 @@ class Job:
             bytes=version.bytes if version else None,
             cause="error" if status == "failed" else None,
             reason=self.reason,
-            warnings=self.work.warnings,
+            warnings=self.work.warnings + self.work.sample_warnings,
             seconds=round(self.seconds, 3),
             notes={name: notes[name] for name in notes if name not in _NOT_FOR_RESULTS},
         )
@@ -107,13 +113,15 @@ class Job:
         if not isinstance(error, Refused):
             return self.ending("failed", error=debugging.explain(error))
         work = self.work.with_notes(gate=error.gate) if error.gate else self.work
+        if isinstance(error, RefusedWithNotes):
+            work = work.with_notes(**error.notes)
         return replace(self, work=work).ending("failed", error=str(error), cause="refused")
 
     def pruned(self, store: VersionStore) -> Self:
         """Applies `keep_versions` once the job has ended. Its version stands whatever happens."""
         result, keep = self.result, self.settings.keep_versions
         try:
-            if result and result.status != "held" and keep is not None:
+            if result and result.status != "held" and keep and self.run_options.changes_store:
                 store.prune(keep, spare=result.version)
         except ExportError as error:
             warning = f"old versions were not pruned: {error}"
@@ -124,4 +132,5 @@ class Job:
         return replace(self, work=self.work.with_notes(text))
 
 
+UNPUBLISHED_NOTES = ("figures", "slices")
 _NOT_FOR_RESULTS = ("export_id", "inputs", "files_read", "source_bytes", "warnings")

@@ -84,11 +84,11 @@ class JobPlanner:
             expected_bytes=sum(file.stat().st_size for file in _model_files(settings, inputs)),
         )
         store = VersionStore(job.model_dir)
-        if not job.run_options.dry_run:
+        if job.run_options.changes_store:
             store.recover()
         job = judge(job, store)
         if job.result:
-            return job if job.run_options.dry_run else job.pruned(store)
+            return job.pruned(store)
         # Tracing may yet show that a builder is the very version that has the number.
         if settings.version_number is not None and (
             job.run_options.force or not job.identity.awaited

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
-Status = Literal["published", "unchanged", "held", "planned", "failed"]
+Status = Literal["published", "unchanged", "held", "planned", "checked", "failed"]
 
 
 @dataclass(frozen=True)

@@ -22,10 +22,15 @@ def report_file(path: AnyLocation | None, force: bool) -> Path | None:
     folder = next(folder for folder in file.parents if folder.exists())
     writable = folder.is_dir() and os.access(folder, os.W_OK)
     if storage.is_remote(path) or (file.exists() and not file.is_file()) or not writable:
-        raise UsageError(f"The report cannot be written to {path}. Name a local FILE.html.")
+        raise UsageError(f"The report cannot be written to {path}. Name a local file.")
     if not force:
         storage.refuse_overwriting(path, "an earlier report", _is_report)
     return file
+
+
+def is_page(report: Path | None) -> bool:
+    """Whether this report is to be in HTML, and not in Markdown."""
+    return report is not None and report.suffix.lower() not in (".md", ".markdown")
 
 
 def _is_report(file: Path) -> bool:

@@ -11,15 +11,17 @@ import jinja2
 import export_pipeline
 from export_pipeline import storage
 from export_pipeline.isolation.printing import safe
-from export_pipeline.report import charts, figures
+from export_pipeline.report import charts, figures, markdown, quality
+from export_pipeline.report.file import is_page
 from export_pipeline.report.summary import Json, Run
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.shapes import shape_text
 
 
 def write_run_report(results: Sequence[Json], path: Path | str) -> None:
-    """Writes the page of a run, from what `Result.to_json` gives for each export."""
-    _write("run.html", Path(path), run=Run(results))
+    """Writes the report of a run, from what `Result.to_json` gives for each export."""
+    run, path = Run(results), Path(path)
+    _write(path, _page("run.html", run=run) if is_page(path) else markdown.summary_of(run))
 
 
 def write_diff_report(diff: Json, path: Path | str) -> None:
@@ -30,14 +32,17 @@ def write_diff_report(diff: Json, path: Path | str) -> None:
         if weight["relative_change"] and weight["role"] != "optimizer"
     ]
     marks = [charts.Mark(w["name"], w["relative_change"], "changed") for w in measured]
-    _write("diff.html", Path(path), diff=diff, plot=charts.DotPlot(marks) if marks else None)
+    _write(Path(path), _page("diff.html", diff=diff, plot=charts.DotPlot(marks) if marks else None))
 
 
-def _write(template: str, path: Path, **context: Any) -> None:
+def _page(template: str, **context: Any) -> str:
     written = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC")
-    page = _environment().get_template(template).render(written=written, **context)
+    return _environment().get_template(template).render(written=written, **context)
+
+
+def _write(path: Path, text: str) -> None:
     try:
-        storage.write_bytes(path, page.encode())
+        storage.write_bytes(path, text.encode())
     except storage.StorageError as error:
         raise ExportError(
             f"The report cannot be written to {error} Give another --report."
@@ -55,6 +60,7 @@ def _environment() -> jinja2.Environment:
         finalize=lambda value: safe(value) if type(value) is str else value,
     )
     environment.globals |= {"size": figures.size, "version": export_pipeline.__version__}
+    environment.globals["quality"] = quality
     environment.filters |= {
         "counted": figures.counted,
         "latency": figures.latency,

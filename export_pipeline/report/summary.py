@@ -11,7 +11,7 @@ from export_pipeline.report.charts import DotPlot, Mark
 
 Json = Mapping[str, Any]
 
-_STATUS_ORDER = ("failed", "held", "published", "planned", "unchanged")
+_STATUS_ORDER = ("failed", "held", "published", "checked", "planned", "unchanged")
 _MOST_CLASSES = 20
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from export_pipeline.stages import formats
 from export_pipeline.stages.port import needs_samples
+from export_pipeline.stages.release import release
 from export_pipeline.stages.serving import changes_kernels, check_serving
 from export_pipeline.stages.warmup import warm_up, warm_up_failure
-from export_pipeline.stages.work import Work
+from export_pipeline.stages.work import Notes, RefusedWithNotes, Work
 from export_pipeline.transforms.errors import Refused
 from export_pipeline.transforms.gate.check import Live, Trial, check
 from export_pipeline.transforms.gate.limits import Limits
@@ -33,7 +34,7 @@ def verify(work: Work, folder: Path) -> Work:
         report = _gate(work, model)
     else:
         report = Report(settings.verify, loaders=["checkpoint"])
-    work = work.with_notes(*report.warnings, gate=report.to_json())
+    work = _with_report(work, report, folder)
     return warm_up(check_serving(work)) if is_served else work
 
 
@@ -53,7 +54,21 @@ def verify_existing(work: Work, folder: Path) -> Work:
     if failure := warm_up_failure(work):
         report.failures.append(failure)
         raise _refusal(work, result.folder, report)
-    return check_serving(work.with_notes(*report.warnings, gate=report.to_json()))
+    return release(check_serving(_with_report(work, report, folder)), folder)
+
+
+def _with_report(work: Work, report: Report, folder: Path) -> Work:
+    work = work.with_notes(*report.warnings, **_notes(report))
+    if not (work.settings.label and report.verdicts):
+        return work
+    return replace(work, scores=report.labelled.scores.save(folder / "scores.npz"))
+
+
+def _notes(report: Report) -> Notes:
+    notes = Notes(gate=report.to_json())
+    if quality := report.labelled.quality():
+        notes["quality"] = quality
+    return notes
 
 
 def _gate(work: Work, result: Path) -> Report:
@@ -142,5 +157,6 @@ def _refusal(work: Work, result: Path, report: Report) -> Refused:
     if report.answers_differ and not work.settings.samples:
         lines.append("The inputs were generated; `samples` would judge it on real ones.")
     blame_notes = [{"path": path, "error": error} for path, error in blamed]
-    gate = report.to_json() | {"failures": report.failures, "blame": blame_notes}
-    return Refused("\n  ".join(["The gate refused the result:", *lines]), gate)
+    notes = _notes(report)
+    notes["gate"] |= {"failures": report.failures, "blame": blame_notes}
+    return RefusedWithNotes("\n  ".join(["The gate refused the result:", *lines]), notes)

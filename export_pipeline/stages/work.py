@@ -7,7 +7,7 @@ from typing import Any, Required, Self, TypedDict, Unpack
 
 from export_pipeline.config.settings import Settings
 from export_pipeline.reads.record import Read
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.versions.manifest import MANIFEST, Manifest
 
 
@@ -33,8 +33,29 @@ class Notes(TypedDict, total=False):
     plan: dict[str, Any]
     stripped: list[dict[str, Any]]
     gate: dict[str, Any]
+    quality: dict[str, Any]
+    baseline: str
+    """Names the model that `quality` calls live."""
+    slices: list[dict[str, Any]]
+    """They hold values of the samples, and stay out of the manifest."""
     figures: dict[str, Any]
     """What only the report shows. It is bulky, and stays out of the manifest."""
+
+
+class RefusedWithNotes(Refused):
+    """A refusal that keeps what its stage found, for the result and the report."""
+
+    def __init__(self, message: str, notes: Notes | None = None) -> None:
+        self.notes = notes or Notes()
+        super().__init__(message, self.notes.get("gate"))
+
+
+@dataclass(frozen=True)
+class Published:
+    """A version in the store, which may be in a bucket."""
+
+    number: int
+    location: str
 
 
 @dataclass(frozen=True)
@@ -77,8 +98,17 @@ class Work:
     source_precision: SourcePrecision | None = None
     """What the port has to return to, as no `precision` is set."""
 
+    scores: Path | None = None
+    """What the gate kept of the source's and the result's answers to labelled rows."""
+
+    live: Published | None = None
+    baseline: Published | None = None
+    """The version that the setting `baseline` names by its number."""
+
     notes: Notes = field(default_factory=Notes)
     warnings: tuple[str, ...] = ()
+    sample_warnings: tuple[str, ...] = ()
+    """Those that may quote the samples. They stay out of the manifest."""
 
     @property
     def precision(self) -> str | None:

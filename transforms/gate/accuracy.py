@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.measures import Array
-from export_pipeline.transforms.gate.quality.judging import Measured, measure
+from export_pipeline.transforms.gate.quality.judging import Measured, figures_of, measure
 from export_pipeline.transforms.gate.quality.metrics import by_class
 from export_pipeline.transforms.gate.quality.predictions import (
     Prediction,
@@ -49,8 +49,7 @@ class Labelled:
 
     def quality(self) -> dict[str, Any]:
         """The main signature's figures, by metric."""
-        main = self._measured[0] if self._measured else {}
-        return {metric: one.to_json() for metric, one in main.items()}
+        return figures_of(self._measured[0]) if self._measured else {}
 
     def accuracy(self) -> dict[str, Any] | None:
         """Both accuracies of the main signature, and the result's figures by class."""
@@ -71,7 +70,4 @@ class Labelled:
 
     @cached_property
     def _measured(self) -> list[dict[str, Measured]]:
-        return [
-            {metric: measure(metric, prediction) for metric, prediction in chosen.items()}
-            for chosen in by_metric(self._predictions)
-        ]
+        return list(map(measure, by_metric(self._predictions)))

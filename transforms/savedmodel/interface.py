@@ -8,6 +8,7 @@ import tensorflow as tf
 from export_pipeline.transforms.savedmodel.endpoints import endpoints
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.shapes import shape_text
+from export_pipeline.transforms.text import listing
 
 _Change = tuple[str, bool]
 """What changed, and whether that can break a client of the old signature."""
@@ -56,6 +57,35 @@ def signature_changes(
     ]
 
 
+def client_changes(served: SavedModel, model: SavedModel) -> tuple[list[str], list[str]]:
+    """What in `model` would break the clients of `served`, and what some of them may notice."""
+    old, new = interface_of(served), interface_of(model)
+    additions, cautions = [], []
+    for name in sorted(old.keys() & new.keys()):
+        before, after = old[name], new[name]
+        for optional in model.signatures[name].defaults.keys() - before["inputs"].keys():
+            after["inputs"].pop(optional, None)
+        if added := [output for output in after["outputs"] if output not in before["outputs"]]:
+            additions.append(f"Signature {name} now also gives {listing(added)}.")
+        if added and len(before["outputs"]) == 1:
+            cautions.append(f"{additions[-1]} REST gave its one output bare, and will give names.")
+        after["outputs"] = {
+            output: _as_served(tensor, before["outputs"][output])
+            for output, tensor in after["outputs"].items()
+            if output not in added
+        }
+    additions += [f"Signature {name} is new." for name in sorted(new.keys() - old.keys())]
+    changes = (change for change in signature_changes(old, new) if change["breaking"])
+    breaks = [f"Signature {change['signature']}: {change['change']}." for change in changes]
+    return (breaks + additions, []) if breaks else ([], cautions)  # An addition may be a renaming.
+
+
+def _as_served(output: TensorInfo, served: TensorInfo) -> TensorInfo:
+    """An output's shape is only what was inferred, so one that leaves more open is the same."""
+    is_same = tf.TensorShape(output["shape"]).is_compatible_with(served["shape"])
+    return TensorInfo(dtype=output["dtype"], shape=served["shape"]) if is_same else output
+
+
 def _declared(info: Any) -> TensorInfo:
     if info.HasField("composite_tensor"):
         parts = (str(_declared(part)["dtype"]) for part in info.composite_tensor.components)
@@ -75,7 +105,8 @@ def _changes(old: Signature | None, new: Signature | None) -> Iterator[_Change]:
         return
     if old["method"] != new["method"]:
         # Predict works on any signature; Classify and Regress need their own.
-        yield f"its method was {old['method']}, and is {new['method']}", old["method"] != "predict"
+        is_needed = old["method"] in ("classify", "regress")
+        yield f"its method was {old['method']}, and is {new['method']}", is_needed
     yield from _tensor_changes("input", old["inputs"], new["inputs"])
     yield from _tensor_changes("output", old["outputs"], new["outputs"])
 

@@ -12,6 +12,7 @@ from export_pipeline.transforms.gate.quality.metrics import Estimate, can_measur
 from export_pipeline.transforms.gate.quality.predictions import Prediction
 from export_pipeline.transforms.text import output_name, rounded
 
+LEVEL = 0.95
 _POINT, _SHARE_OF_ERROR = 0.01, 0.02
 # Against labels that a model hits exactly, any rounding would be an infinite share of its error.
 _SHARE_OF_SPREAD = 0.001
@@ -38,7 +39,7 @@ class Measured:
             | {"intervals": {side: list(ends) for side, ends in intervals.items() if ends}}
         )
 
-    def failures(self, limits: Limits, live: str = "the live version") -> Iterator[str]:
+    def failures(self, limits: Limits, live: str) -> Iterator[str]:
         """Sentences that give the figure, and the setting with which it would pass."""
         if self.estimates:
             yield from self._out_of_bounds(limits.quality.get(self.metric, {}))
@@ -118,12 +119,19 @@ class Measured:
         return output_name(self.prediction.signature, self.prediction.output)
 
 
-def measure(metric: str, prediction: Prediction, level: float = 0.95) -> Measured:
-    """It has no estimates where the labels leave the metric undefined."""
-    estimates = {
-        side: found
-        for side, reading in prediction.sides.items()
-        if can_measure(metric, reading) and (found := estimate(metric, reading))
-    }
-    is_defined = {"result", "source"} <= estimates.keys()
-    return Measured(metric, prediction, estimates if is_defined else {}, level)
+def measure(chosen: Mapping[str, Prediction], level: float = LEVEL) -> dict[str, Measured]:
+    """Each metric on its output. One that the labels leave undefined has no estimates."""
+    measured = {}
+    for metric, prediction in chosen.items():
+        estimates = {
+            side: found
+            for side, reading in prediction.sides.items()
+            if can_measure(metric, reading) and (found := estimate(metric, reading))
+        }
+        is_defined = {"result", "source"} <= estimates.keys()
+        measured[metric] = Measured(metric, prediction, estimates if is_defined else {}, level)
+    return measured
+
+
+def figures_of(measured: Mapping[str, Measured]) -> dict[str, Any]:
+    return {metric: one.to_json() for metric, one in measured.items()}

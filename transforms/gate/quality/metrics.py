@@ -28,7 +28,7 @@ class Estimate:
     pulls: Array
     """Each row's share of the estimate's deviation. They sum to 0."""
 
-    def interval_from(self, other: "Estimate", level: float = 0.95) -> tuple[float, float] | None:
+    def interval_from(self, other: "Estimate", level: float) -> tuple[float, float] | None:
         """Of this value minus the other's, which was measured on the same rows."""
         if (rows := len(self.pulls)) < FEWEST_FOR_AN_INTERVAL:
             return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from export_pipeline.transforms.gate.measures import Array
 from export_pipeline.transforms.gate.quality.catalogue import MAIN_METRIC, METRICS, Task
 from export_pipeline.transforms.gate.quality.metrics import can_measure, estimate, skill
-from export_pipeline.transforms.gate.quality.scores import Output, Reading, Readings, Scores
+from export_pipeline.transforms.gate.quality.scores import Reading, Readings, Scores
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,14 @@ def predictions_in(scores: Scores, live: Readings | None = None) -> list[Predict
             served = _first(live.get(output, {}).values(), source)
             # The live version shows which output is meant where a retrain has ruined it.
             if result and (witnesses := [one for one in (source, served) if one and one.fits]):
-                sides = {"result": result, "source": source}
-                if served := served if output in live else _best(live, output, source):
-                    sides["live"] = served
+                sides = {"result": result, "source": source} | ({"live": served} if served else {})
                 found.append((max(map(skill, witnesses)), Prediction(*output, sides)))
                 break
     best = max((worth for worth, _ in found), default=0)
-    return sorted((one for worth, one in found if worth >= min(best, best / 2)), key=_order)
+    kept = sorted((one for worth, one in found if worth >= min(best, best / 2)), key=_order)
+    if any("live" in one.sides for one in kept):
+        return kept
+    return [_with_stand_in(one, live) for one in kept]
 
 
 def by_metric(predictions: Sequence[Prediction]) -> list[dict[str, Prediction]]:
@@ -61,18 +62,22 @@ def _first(readings: Iterable[Reading], like: Reading) -> Reading | None:
     return next((one for one in alike if one.fits), alike[0] if alike else None)
 
 
-def _best(live: Readings, output: Output, like: Reading) -> Reading | None:
-    """Stands in for an output that has another name in the live version."""
-    own = {name: readings for name, readings in live.items() if name[0] == output[0]} or live
-    firsts = (_first(readings.values(), like) for readings in own.values())
-    return max((one for one in firsts if one and one.fits), key=skill, default=None)
+def _with_stand_in(prediction: Prediction, live: Readings) -> Prediction:
+    """The live version has other names for its outputs, so its best one is taken."""
+    firsts = (
+        _first(readings.values(), prediction.sides["source"])
+        for (signature, _), readings in live.items()
+        if signature == prediction.signature
+    )
+    best = max((one for one in firsts if one and one.fits), key=skill, default=None)
+    return replace(prediction, sides=prediction.sides | {"live": best}) if best else prediction
 
 
-def _order(prediction: Prediction) -> tuple[float, float]:
-    """Of outputs that were equally good before, the one that has lost most comes first."""
+def _order(prediction: Prediction) -> tuple[bool, float, float]:
+    """Outputs that clients use come first. Of equally good ones, that which has lost most."""
     metric = MAIN_METRIC[prediction.task]
     sign = 1 if METRICS[metric].is_share else -1
     estimates = {side: estimate(metric, reading) for side, reading in prediction.sides.items()}
     values = {side: sign * one.value for side, one in estimates.items() if one}
     now = values.pop("result")
-    return -max(values.values()), now
+    return "live" not in values, -max(values.values()), now

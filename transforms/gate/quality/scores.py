@@ -120,6 +120,11 @@ class Scores:
     source: Readings
     result: Readings
 
+    @property
+    def signatures(self) -> list[str]:
+        """Those that were given labelled rows, and have an output that may predict them."""
+        return sorted({output[0] for output, readings in self.source.items() if readings})
+
     def save(self, file: Path) -> Path:
         arrays = {
             json.dumps([side, *output, name, reading.rows, column]): values

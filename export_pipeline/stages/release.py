@@ -1,0 +1,150 @@
+"""The last check before publishing: the result against the live version, and against `quality`."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from export_pipeline import storage
+from export_pipeline.config.fields import Location
+from export_pipeline.stages.work import Notes, RefusedWithNotes, Work
+from export_pipeline.transforms.errors import ExportError, UsageError
+from export_pipeline.transforms.gate.limits import Limits
+from export_pipeline.transforms.gate.quality.baseline import read_baseline
+from export_pipeline.transforms.gate.quality.review import Baseline, Review, review
+from export_pipeline.transforms.gate.quality.scores import Scores
+from export_pipeline.transforms.runtime.call import Call
+from export_pipeline.transforms.runtime.runner import ModelRunner
+from export_pipeline.transforms.samples.calls import plan_calls
+from export_pipeline.transforms.samples.slices import read_slices
+from export_pipeline.transforms.savedmodel.interface import client_changes
+from export_pipeline.transforms.savedmodel.model import SavedModel
+from export_pipeline.transforms.sources.saved_model import MODEL_FILES
+from export_pipeline.transforms.text import bulleted
+
+
+def release(work: Work, folder: Path) -> Work:
+    """Sets notes["quality"], ["slices"] and ["baseline"], or raises `Refused` with them."""
+    with tempfile.TemporaryDirectory(prefix="export-pipeline-") as scratch:
+        check = _Release(work, Path(scratch))
+        breaks = check.client_breaks()
+        found = check.quality()
+    notes = check.notes
+    if found.quality:
+        notes["quality"] = found.quality
+    if found.slices:
+        notes["slices"] = found.slices
+    sections = []
+    if breaks:
+        sections.append(
+            f"The result would break the clients of {check.live_title}:{bulleted(breaks)}\n"
+            "Keep the signatures as they were, or set `compatible: false` once clients are ready."
+        )
+    if found.failures:
+        sections.append(f"The result is not good enough to publish:{bulleted(found.failures)}")
+    if sections:
+        raise RefusedWithNotes("\n".join(sections), work.notes | notes)
+    work = work.with_notes(*check.cautions, *found.warnings, **notes)
+    return replace(work, sample_warnings=(*filter(None, [check.broken]), *found.slice_warnings))
+
+
+class _Release:
+    def __init__(self, work: Work, scratch: Path) -> None:
+        self._work, self._settings, self._scratch = work, work.settings, scratch
+        self._folders: dict[str, Path] = {}
+        self.live_title = f"the live version {work.live.number}" if work.live else ""
+        self.notes: Notes = {}
+        self.cautions: list[str] = []
+        self.broken = ""
+        """Says why the live version could not be asked."""
+
+    def client_breaks(self) -> list[str]:
+        live, result = self._work.live, self._work.result
+        if not (live and result and self._settings.compatible):
+            return []
+        new, breaks = SavedModel(result), []
+        with self._unless_broken():
+            changes, cautions = client_changes(self._graph(live.location), new)
+            if changes:  # Only a version that loads has clients.
+                with ModelRunner.source(self._fetched(live.location)) as runner:
+                    if error := runner.load_error("cpp"):
+                        raise error
+            breaks, self.cautions = changes, cautions
+        return breaks
+
+    def quality(self) -> Review:
+        if not self._work.scores:
+            return Review()
+        settings, scores = self._settings, Scores.load(self._work.scores)
+        files = settings.samples
+        assert files
+
+        def columns_for(signature: str) -> dict[str, Any]:
+            file = files if isinstance(files, str) else files[signature]
+            return read_slices(file, settings.slices, settings.encoding)
+
+        return review(scores, self._baseline(scores), Limits.of(settings, None, None), columns_for)
+
+    def _baseline(self, scores: Scores) -> Baseline | None:
+        named, live, numbered = self._settings.baseline, self._work.live, self._work.baseline
+        if named == "live" and live and self._settings.source:
+            with self._unless_broken():
+                return self._read(self.live_title, live.location, scores)
+        elif isinstance(named, int) and not numbered:
+            raise UsageError(f"There is no store here to hold version {named}. Give its path.")
+        elif numbered or isinstance(named, Location):
+            title = f"version {named}" if numbered else f"the baseline {Path(str(named)).name}"
+            try:
+                return self._read(title, numbered.location if numbered else str(named), scores)
+            except ExportError as error:
+                raise ExportError(
+                    f"`baseline`: {title} cannot be measured ({error}). Name another, or none."
+                ) from error
+        return None
+
+    def _read(self, title: str, location: str, scores: Scores) -> Baseline:
+        work = self._work
+        assert work.reference
+        names = {name: (work.signatures or {}).get(name, name) for name in scores.signatures}
+        folder, source = self._fetched(location), SavedModel(work.reference)
+        readings = read_baseline(folder, source, names, self._calls, self._settings.outputs)
+        self.notes["baseline"] = title
+        return Baseline(title, readings)
+
+    def _calls(self, model: SavedModel, signatures: Mapping[str, str]) -> Sequence[Call]:
+        settings, samples = self._settings, self._settings.samples
+        if isinstance(samples, dict):
+            samples = {name: samples[name] for name in signatures}
+        return plan_calls(
+            model, samples, settings.label, signatures, (), encoding=settings.encoding
+        ).calls
+
+    def _graph(self, location: str) -> SavedModel:
+        """Signatures can be compared without bringing the weights from a bucket."""
+        if not storage.is_remote(location):
+            return SavedModel(location)
+        files = [file for file in storage.files_at(location) if file.name in MODEL_FILES]
+        return SavedModel(storage.fetch(location, self._scratch / "graph", files))
+
+    def _fetched(self, location: str) -> Path:
+        """The model there, as a SavedModel on this machine."""
+        if location not in self._folders:
+            folder = Path(tempfile.mkdtemp(dir=self._scratch))
+            source = storage.fetch_source(location, folder)
+            self._folders[location] = source.to_saved_model(folder / "traced")
+        return self._folders[location]
+
+    @contextlib.contextmanager
+    def _unless_broken(self) -> Iterator[None]:
+        """A broken live version must not block its replacement. Trouble with storage does."""
+        try:
+            yield
+        except ExportError as error:
+            if isinstance(error, storage.StorageError) and not isinstance(error, storage.Missing):
+                raise
+            self.broken = (
+                f"The result was not compared with {self.live_title}, which does not load or "
+                f"does not take the samples: {error}"
+            )
