@@ -1,14 +1,17 @@
 """The Beam runner that the options after `--` ask for. Only building a pipeline imports Beam."""
 
 import argparse
+import concurrent.futures
 import contextlib
 import importlib.util
 import os
-from collections.abc import Sequence
+import sys
+import threading
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
-from export_pipeline.transforms.errors import UsageError
+from export_pipeline.transforms.errors import UsageError, brief
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -20,6 +23,7 @@ SHARED_DISK = "--shared_disk"
 _LOCAL_RUNNER = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
 _DASK_RUNNER = "apache_beam.runners.dask.dask_runner.DaskRunner"  # Beam has no short name for it.
 _LOCAL_NAMES = ("direct", "switchingdirect", "fnapi")
+_SECONDS_TO_CANCEL = 30
 
 
 class _Parser(argparse.ArgumentParser):
@@ -93,6 +97,30 @@ class Runner:
         except SystemExit:
             raise UsageError("Beam refused its options, for the reason above.") from None
 
+    def run(self, pipeline: "beam.Pipeline") -> None:
+        """Runs a pipeline to its end, or until Ctrl-C cancels it."""
+        with self.running(pipeline) as ended:
+            ended.result()
+
+    @contextlib.contextmanager
+    def running(self, pipeline: "beam.Pipeline") -> Iterator[concurrent.futures.Future[None]]:
+        """Runs a pipeline on a thread of its own, and cancels it if the block is left early.
+
+        A remote job outlives its launcher, and goes on billing.
+        """
+        job = _Job(pipeline, waits=not self.template)
+        try:
+            job.start()
+            yield job.ended
+        finally:
+            if self.kind != "local" and not job.ended.done() and (problem := job.cancel()):
+                print(
+                    f"warning: the job on {self.name} may still be running: {problem}. Cancel it "
+                    "in the runner's console.",
+                    flush=True,
+                    file=sys.stderr,
+                )
+
     def _additions(self, threads: int) -> list[str]:
         if self._family in _LOCAL_NAMES:
             return [
@@ -105,6 +133,45 @@ class Runner:
         # By default, one worker would get the first 128 elements.
         partitioned = self._given.dask_partition_size or self._given.dask_npartitions
         return [f"--runner={_DASK_RUNNER}", *([] if partitioned else ["--dask_partition_size=1"])]
+
+
+class _Job(threading.Thread):
+    """Submits a pipeline, and waits for it."""
+
+    def __init__(self, pipeline: Any, *, waits: bool) -> None:
+        super().__init__(daemon=True)
+        self._pipeline, self._waits = pipeline, waits
+        self._submitted: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        self.ended: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+    def run(self) -> None:
+        try:
+            self._submitted.set_result(handle := self._pipeline.run())
+            if self._waits:
+                handle.wait_until_finish()
+            if client := getattr(handle, "client", None):  # Dask's runner leaves it open.
+                client.close()
+            self.ended.set_result(None)
+        except BaseException as error:
+            self.ended.set_exception(error)
+
+    def cancel(self) -> str | None:
+        """Returns why it could not. A job that is being submitted is cancelled on arrival."""
+        problem: concurrent.futures.Future[str | None] = concurrent.futures.Future()
+
+        def ask() -> None:
+            concurrent.futures.wait([self._submitted, self.ended], return_when="FIRST_COMPLETED")
+            try:
+                if self._submitted.done():
+                    self._submitted.result().cancel()
+                problem.set_result(None)
+            except Exception as error:  # Each runner has its own types.
+                problem.set_result(brief(error).rstrip("."))
+
+        threading.Thread(target=ask, daemon=True).start()
+        with contextlib.suppress(TimeoutError):
+            return problem.result(_SECONDS_TO_CANCEL)
+        return f"it did not answer in {_SECONDS_TO_CANCEL} s"
 
 
 def _refuse_unknown(options: "beam.options.pipeline_options.PipelineOptions") -> None:

@@ -1,17 +1,29 @@
-"""`predict MODEL INPUT OUTPUT.jsonl`: batch inference."""
+"""`predict MODEL INPUT OUTPUT`: batch inference."""
 
 import argparse
 
 from export_pipeline.cli import terminal
 from export_pipeline.config.flags import add_encoding_flag
 
-HELP = "Run a model over a file of rows, and write a line of JSON for each, in order."
+HELP = "Run a model over a file of rows, and write a row of answers for each, in order."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a SavedModel, its versions, a Keras file")
     parser.add_argument("input", metavar="INPUT", help="any format of samples, or lines of text")
-    parser.add_argument("output", metavar="OUTPUT.jsonl", help="a file, gs:// or s3://")
+    parser.add_argument(
+        "output",
+        metavar="OUTPUT",
+        help="a .jsonl, .csv, .parquet or .tfrecord file, gs:// or s3://",
+    )
+    parser.add_argument(
+        "--keep",
+        metavar="COLUMN,…",
+        action="extend",
+        type=lambda text: [word.strip() for word in text.split(",") if word.strip()],
+        default=[],
+        help="columns of INPUT to put in front of the answers; NEW=COLUMN renames one",
+    )
     parser.add_argument("--signature", metavar="NAME", help="default: serving_default")
     parser.add_argument("--batch_size", metavar="N", type=int, default=256, help="default: 256")
     parser.add_argument(
@@ -27,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
     from export_pipeline.predict.launch import PredictRequest, predict_file
 
     model, rows, output = map(storage.absolute, (options.model, options.input, options.output))
-    keys = ("signature", "batch_size", "beam_options", "label", "encoding", "force")
+    keys = ("signature", "batch_size", "beam_options", "label", "encoding", "force", "keep")
     request = PredictRequest(model, rows, output, **{key: getattr(options, key) for key in keys})
     with terminal.progress("predicting"):
         outcome = predict_file(request)

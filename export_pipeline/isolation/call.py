@@ -20,6 +20,7 @@ from export_pipeline.isolation.child import Advanced, Request, Returned
 from export_pipeline.isolation.keras_choice import environment_for_child
 from export_pipeline.isolation.launch import ForkServer, prepare_children
 from export_pipeline.isolation.printing import OutputStream
+from export_pipeline.isolation.stopping import SECONDS_TO_STOP, STOP
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.progress import Progress
 
@@ -78,6 +79,7 @@ class _Child:
         self._streams = {stdout: OutputStream(echo=True), stderr: self._errors}
         self._open: list[Connection | int] = [self._channel, stdout, stderr]
         self._running = False
+        self._pid = 0
         self._outcome: Returned | ExportError | None = None
         self._progress: dict[tuple[str, int], tuple[Progress, int]] = {}
         with their_lifeline, their_channel, contextlib.suppress(OSError):
@@ -87,13 +89,13 @@ class _Child:
         os.close(their_stderr)
 
     def call(self, request: Request, timeout: float | None) -> Any:
-        self._hear_from_server()
+        self._pid = self._hear_from_server()
         self._running = True
         with contextlib.suppress(OSError):
             self._channel.send(request)
         in_time = self._follow(math.inf if timeout is None else time.monotonic() + timeout)
         if not in_time:
-            self._cut_lifeline()
+            self._stop()
         code = self._hear_from_server()
         self._running = False
         self._drain()
@@ -109,8 +111,10 @@ class _Child:
     def close(self) -> None:
         if self._running:  # After Ctrl-C, the caller will clear away a folder that it writes to.
             with contextlib.suppress(OSError):
-                self._cut_lifeline()
+                self._stop()
                 self._lifeline.poll(_SECONDS_TO_LEAVE)
+                self._open = [source for source in self._open if source is not self._channel]
+                self._drain()
         self._lifeline.close()
         self._channel.close()
         for descriptor in self._streams:
@@ -122,10 +126,16 @@ class _Child:
         except (EOFError, OSError):
             raise self._server.failure() from None
 
-    def _cut_lifeline(self) -> None:
-        """Has the server kill the child, and keeps listening for the exit code."""
-        with socket.socket(fileno=os.dup(self._lifeline.fileno())) as line:
-            line.shutdown(socket.SHUT_WR)
+    def _stop(self) -> None:
+        """Asks the child to end, and then has the server kill it. The exit code is still heard."""
+        try:
+            if not self._outcome and not self._lifeline.poll():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self._pid, STOP)
+                self._lifeline.poll(SECONDS_TO_STOP)
+        finally:
+            with socket.socket(fileno=os.dup(self._lifeline.fileno())) as line:
+                line.shutdown(socket.SHUT_WR)
 
     def _follow(self, deadline: float) -> bool:
         """Listens until the child ends, or returns False at the deadline."""

@@ -2,9 +2,8 @@
 
 import concurrent.futures
 import contextlib
-import threading
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -63,18 +62,17 @@ def _run_on_threads(coordinator: Coordinator, runner: Runner) -> None:
     threads = min(len(coordinator.jobs), runner.threads)
     pipeline = runner.pipeline(threads)
     add_queue(pipeline, coordinator.staging, threads)
-    _Running(pipeline, runner).wait()
+    _run(pipeline, runner)
 
 
 def _run_on_workers(coordinator: Coordinator, runner: Runner) -> None:
-    running = _Running(_pipeline_of(coordinator.jobs, runner)[0], runner)
+    def look() -> None:
+        with contextlib.suppress(storage.StorageError):  # The last look decides.
+            coordinator.collect()
+
+    pipeline = _pipeline_of(coordinator.jobs, runner)[0]
     try:
-        while not running.wait(_SECONDS_BETWEEN_POLLS):
-            with contextlib.suppress(storage.StorageError):  # The last look decides.
-                coordinator.collect()
-    except KeyboardInterrupt:
-        running.cancel()
-        raise
+        _run(pipeline, runner, look)
     except ExportError:
         coordinator.collect()
         raise
@@ -86,7 +84,7 @@ def _write_template(jobs: Sequence[Job], home: str, runner: Runner) -> dict[str,
     staging = storage.join(home, f".template-{uuid.uuid4().hex}")
     jobs = [replace(job, staging=staging, runs_elsewhere=True) for job in jobs]
     pipeline, jobs = _pipeline_of(jobs, runner)
-    _Running(pipeline, runner).wait()
+    _run(pipeline, runner)
     reason = f"written to the template {runner.template}"
     return {job.id: job.result or job.ending("planned", reason=reason).outcome for job in jobs}
 
@@ -102,38 +100,13 @@ def _pipeline_of(jobs: Sequence[Job], runner: Runner) -> tuple[Any, Sequence[Job
     return pipeline, jobs
 
 
-class _Running:
-    """A pipeline that runs on a thread of its own, so that this one stays free for Ctrl-C."""
-
-    def __init__(self, pipeline: Any, runner: Runner) -> None:
-        self._runner = runner
-        self._handle: Any = None
-        self._ended: concurrent.futures.Future[None] = concurrent.futures.Future()
-        threading.Thread(target=self._run, args=(pipeline,), daemon=True).start()
-
-    def wait(self, seconds: float | None = None) -> bool:
-        """Returns whether the pipeline has ended, and raises if it has failed."""
-        if not concurrent.futures.wait([self._ended], seconds).done:
-            return False
-        if error := self._ended.exception():
-            debugging.show_traceback(error)
-            raise ExportError(
-                f"{self._runner.name} failed: {brief(error).rstrip('.')}. Check that it can be "
-                "reached and that its workers have export-pipeline installed; --debug shows more."
-            ) from error
-        return True
-
-    def cancel(self) -> None:
-        with contextlib.suppress(Exception):  # Not every runner can, and it may not have begun.
-            self._handle.cancel()
-
-    def _run(self, pipeline: Any) -> None:
-        try:
-            self._handle = pipeline.run()
-            if not self._runner.template:
-                self._handle.wait_until_finish()
-            if client := getattr(self._handle, "client", None):  # Dask's runner leaves it open.
-                client.close()
-            self._ended.set_result(None)
-        except BaseException as error:
-            self._ended.set_exception(error)
+def _run(pipeline: Any, runner: Runner, meanwhile: Callable[[], None] = lambda: None) -> None:
+    with runner.running(pipeline) as ended:
+        while not concurrent.futures.wait([ended], _SECONDS_BETWEEN_POLLS).done:
+            meanwhile()
+    if error := ended.exception():
+        debugging.show_traceback(error)
+        raise ExportError(
+            f"{runner.name} failed: {brief(error).rstrip('.')}. Check that it can be reached and "
+            "that its workers have export-pipeline installed; --debug shows more."
+        ) from error

@@ -1,1 +1,1 @@
-"""Batch inference: a file of rows in, a line of answers for each row out, on any Beam runner."""
+"""Batch inference: a file of rows in, a row of answers for each out, on any Beam runner."""

@@ -1,8 +1,7 @@
-"""Rows through a model, each to one line of JSON. A row that is rejected costs only itself."""
+"""Rows through a model, a batch at a time. A row that is rejected costs only itself."""
 
-import base64
-import json
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,13 +11,20 @@ from numpy.typing import NDArray
 from export_pipeline.transforms.runtime.loaders import LoadedModel, LoaderError
 from export_pipeline.transforms.samples.feeds import Feeder, Fitted
 from export_pipeline.transforms.samples.specs import BadValue
-from export_pipeline.transforms.samples.table import Row
+from export_pipeline.transforms.samples.table import Row, find_column
+from export_pipeline.transforms.savedmodel.endpoints import Arrays
+
+_FIRST_BATCH = 8
+_ANSWER_BYTES_IN_A_BATCH = 8 << 20
 
 
-class Answer(NamedTuple):
-    line: int
-    text: str
-    """The line of the output file."""
+class Answers(NamedTuple):
+    """Neighbouring rows that were answered together, or one that was rejected."""
+
+    lines: list[int]
+    kept: dict[str, list[Any]]
+    outputs: Arrays
+    """Each has one entry for each row."""
     error: str | None = None
 
 
@@ -31,30 +37,49 @@ class Answerer:
     batch_size: int
     unbatched: frozenset[str]
     """The outputs whose first axis is not the batch."""
+    has_fixed_batch: bool
+    kept: dict[str, str]
+    """The input's columns to carry along, by their names in the output."""
 
-    def answer(self, model: LoadedModel, rows: Sequence[Row]) -> list[Answer]:
-        """One answer for each row, in order."""
-        answers: list[Answer] = []
+    def answer(self, model: LoadedModel, rows: Sequence[Row]) -> Iterator[Answers]:
+        """Covers every row, in order."""
+        unanswered = iter(rows)
+        for answers in self._answers(model, rows):
+            own = list(itertools.islice(unanswered, len(answers.lines)))
+            kept = {name: [_cell(row, old) for row in own] for name, old in self.kept.items()}
+            yield answers._replace(kept=kept)
 
-        def fitted() -> Iterator[Fitted]:
-            for row in rows:
-                try:
-                    yield self.feeder.fit(row)
-                except BadValue as problem:
-                    answers.append(_rejected(row.line, problem))
+    def _answers(self, model: LoadedModel, rows: Sequence[Row]) -> Iterator[Answers]:
+        """A small batch goes first, to show how many rows' answers fit in memory at once."""
+        most, size = _FIRST_BATCH, 1 if self.unbatched else self.batch_size
+        for kind, run in itertools.groupby(map(self._fitted, rows), type):
+            if kind is Answers:
+                yield from run
+                continue
+            for group in self.feeder.groups(run, size):
+                while group:
+                    batch = group if self.has_fixed_batch else group[:most]
+                    group, weight = group[len(batch) :], 1
+                    for answers in self._run(model, batch):
+                        weight += sum(map(_bytes_of, answers.outputs.values()))
+                        yield answers
+                    if weight > 1:
+                        most = max(2, _ANSWER_BYTES_IN_A_BATCH * len(batch) // weight)
 
-        for group in self.feeder.groups(fitted(), 1 if self.unbatched else self.batch_size):
-            answers += self._run(model, group)
-        return sorted(answers)
+    def _fitted(self, row: Row) -> Any:
+        try:
+            return self.feeder.fit(row)
+        except BadValue as problem:
+            return Answers([row.line], {}, {}, str(problem))
 
-    def _run(self, model: LoadedModel, rows: Sequence[Fitted]) -> list[Answer]:
+    def _run(self, model: LoadedModel, rows: Sequence[Fitted]) -> list[Answers]:
         """Halves a batch that fails, or whose outputs do not have one entry a row."""
-        batch = self.feeder.batch(rows)
+        batch, lines = self.feeder.batch(rows), [row.line for row in rows]
         size = max(len(array) if array.ndim else 1 for array in batch.inputs.values())
         try:
             outputs = model.run(self.signature, batch.inputs)
         except LoaderError as error:
-            return self._halves(model, rows) if len(rows) > 1 else [_rejected(rows[0].line, error)]
+            return self._halves(model, rows) if rows[1:] else [Answers(lines, {}, {}, str(error))]
         by_row = {
             name
             for name, output in outputs.items()
@@ -63,43 +88,27 @@ class Answerer:
         if len(rows) > 1 and len(by_row) < len(outputs):
             return self._halves(model, rows)
         columns = {
-            name: _plain(output) if name in by_row else [_plain(output)]
+            name: _plain(output[: len(rows)] if name in by_row else output[None])
             for name, output in sorted(outputs.items())
         }
-        return [
-            Answer(row.line, _json({name: column[index] for name, column in columns.items()}))
-            for index, row in enumerate(rows)
-        ]
+        return [Answers(lines, {}, columns)]
 
-    def _halves(self, model: LoadedModel, rows: Sequence[Fitted]) -> list[Answer]:
+    def _halves(self, model: LoadedModel, rows: Sequence[Fitted]) -> list[Answers]:
         middle = len(rows) // 2
         return self._run(model, rows[:middle]) + self._run(model, rows[middle:])
 
 
-def _rejected(line: int, error: Exception) -> Answer:
-    return Answer(line, _json({"error": str(error), "line": line}), str(error))
+def _cell(row: Row, column: str) -> Any:
+    return row.values.get(find_column(column, row.values) or column)
 
 
-def _json(values: Mapping[str, Any]) -> str:
-    return json.dumps(values, allow_nan=False, default=_bytes_as_json)
+def _bytes_of(output: NDArray[Any]) -> int:
+    return output.nbytes + (sum(map(len, output.flat)) if output.dtype == object else 0)
 
 
-def _bytes_as_json(value: bytes) -> Any:
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return {"b64": base64.b64encode(value).decode()}
-
-
-def _plain(output: NDArray[Any]) -> Any:
-    """As nested lists. JSON has no NaN or infinity, so those are null."""
-    if output.dtype.kind in "Oiub":
-        return output.tolist()
+def _plain(output: NDArray[Any]) -> NDArray[Any]:
+    """In a dtype that every format has."""
     if output.dtype.kind == "c":
-        return _plain(np.stack([output.real, output.imag], axis=-1))
-    if output.dtype != np.float64:
-        # By way of text, 0.1 is written as 0.1 and not as 0.10000000149011612.
-        output = output.astype(np.float32).astype(str).astype(np.float64)
-    values = output.astype(object)
-    values[~np.isfinite(output)] = None
-    return values.tolist()
+        return np.stack([output.real, output.imag], axis=-1)
+    is_plain = output.dtype.kind in "Oiub" or output.dtype == np.float64
+    return output if is_plain else output.astype(np.float32, copy=False)

@@ -8,7 +8,6 @@ from export_pipeline.transforms.samples.formats import open_table
 from export_pipeline.transforms.samples.json_rows import JsonLinesTable
 
 _REJECTION = frozenset({"error", "line"})
-_POSITION = re.compile(r"([._\[]\d+\]?)+$")
 
 
 def holds_answers(
@@ -17,8 +16,10 @@ def holds_answers(
     """Whether its columns are these outputs, with nothing but what `predict` puts beside them."""
     with file.open("rb") as stream:
         is_json = stream.read(2) == b'{"'  # Answers are JSON under any suffix that is no other's.
-    columns = set((JsonLinesTable(file, None) if is_json else open_table(file)).columns) - set(kept)
+    table = JsonLinesTable(file, None) if is_json else open_table(file, [*outputs])
+    columns = set(table.columns) - set(kept)
     if inputs and columns >= set(inputs):  # It could as well be rows to answer.
         return False
-    answers = {name if name in outputs else _POSITION.sub("", name) for name in columns}
-    return columns == _REJECTION or set(outputs) <= answers <= {*outputs, *_REJECTION}
+    rejection = {name for name in columns - set(outputs) if name.lstrip("_") in _REJECTION}
+    answers = {n if n in outputs else re.sub(r"_\d+$", "", n) for n in columns - rejection}
+    return answers == set(outputs) or (not answers and len(rejection) == len(_REJECTION))

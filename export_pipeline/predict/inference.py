@@ -9,7 +9,7 @@ import apache_beam as beam
 from apache_beam.ml.inference.base import ModelHandler, RunInference
 
 from export_pipeline import storage
-from export_pipeline.predict.answers import Answer, Answerer
+from export_pipeline.predict.answers import Answerer
 from export_pipeline.predict.spool import Spool
 from export_pipeline.transforms.runtime.loaders import CppModel
 from export_pipeline.transforms.samples.table import Row
@@ -20,9 +20,9 @@ Piece = tuple[int, list[Row]]
 class ServingHandler(ModelHandler):
     """Runs a SavedModel as TensorFlow Serving would. An example is one numbered piece of rows."""
 
-    def __init__(self, model: str, answerer: Answerer) -> None:
+    def __init__(self, model: str, answerer: Answerer, spool: Spool) -> None:
         super().__init__()
-        self._model, self._answerer = model, answerer
+        self._model, self._answerer, self._spool = model, answerer, spool
 
     def load_model(self) -> CppModel:
         # The folder lives as long as the model, which may read an asset on any request.
@@ -33,8 +33,11 @@ class ServingHandler(ModelHandler):
 
     def run_inference(
         self, batch: Sequence[Piece], model: CppModel, inference_args: Any = None
-    ) -> list[tuple[int, list[Answer]]]:
-        return [(number, self._answerer.answer(model, rows)) for number, rows in batch]
+    ) -> list[int]:
+        """Writes the answers as they come: those of a whole piece may not fit in memory."""
+        for number, rows in batch:
+            self._spool.put_answers(number, self._answerer.answer(model, rows))
+        return [number for number, _ in batch]
 
     def batch_elements_kwargs(self) -> dict[str, int]:
         return {"min_batch_size": 1, "max_batch_size": 1}
@@ -52,13 +55,8 @@ def add_inference(
         | "ListPieces" >> beam.Create([(run.start, run.stop) for run in runs])
         | "Read" >> beam.FlatMap(_read, spool)
         | "Predict" >> RunInference(handler)
-        | "Write" >> beam.Map(_write, spool)
     )
 
 
 def _read(run: Iterable[int], spool: Spool) -> Iterator[Any]:
     return ((number, spool.rows(number)) for number in range(*run))
-
-
-def _write(answered: Any, spool: Spool) -> None:
-    spool.put_answers(*answered)

@@ -1,13 +1,20 @@
 """One `predict`, from its arguments to the output file. It runs in a child process."""
 
+import copy
+import gzip
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from export_pipeline import storage
-from export_pipeline.predict.answers import Answerer
+from export_pipeline.isolation.stopping import interruptible
+from export_pipeline.predict.answers import Answerer, Answers
 from export_pipeline.predict.earlier import holds_answers
+from export_pipeline.predict.formats import writer_for
+from export_pipeline.predict.formats.sheet import Sheet
 from export_pipeline.predict.inference import ServingHandler, add_inference
+from export_pipeline.predict.keep import kept_columns, stated_type
 from export_pipeline.predict.launch import PredictRequest, PredictResult
 from export_pipeline.predict.spool import Spool
 from export_pipeline.runners import Runner
@@ -15,8 +22,10 @@ from export_pipeline.transforms.errors import ExportError, UsageError, brief
 from export_pipeline.transforms.runtime.effects import changes_state
 from export_pipeline.transforms.runtime.loaders import CppModel, LoaderError
 from export_pipeline.transforms.samples.calls import input_specs
-from export_pipeline.transforms.samples.feeds import open_feeder
+from export_pipeline.transforms.samples.feeds import Feeder
+from export_pipeline.transforms.samples.formats import open_table
 from export_pipeline.transforms.samples.generated.examples import example_features
+from export_pipeline.transforms.samples.specs import Feature, InputSpec, NamesMismatch
 from export_pipeline.transforms.samples.table import Table
 from export_pipeline.transforms.savedmodel.endpoints import endpoints
 from export_pipeline.transforms.savedmodel.model import SavedModel
@@ -30,7 +39,7 @@ def run(request: PredictRequest, scratch: Path, staging: str) -> PredictResult:
     runner, spool = Runner(request.beam_options), Spool(staging)
     model = _saved_model(request.model, scratch)
     table, answerer = _prepare(request, model, storage.fetch(request.input, scratch))
-    pieces = spool.put_rows(table.rows(answerer.feeder.columns))
+    pieces = spool.put_rows(table.rows(list({*answerer.feeder.columns, *answerer.kept.values()})))
     if not pieces:
         raise table.no_rows()
     location = str(model.folder)
@@ -40,14 +49,22 @@ def run(request: PredictRequest, scratch: Path, staging: str) -> PredictResult:
     in_order = changes_state(model, answerer.signature)
     runs = [range(pieces)] if in_order else [range(n, n + 1) for n in range(pieces)]
     try:
-        with runner.pipeline() as pipeline:
-            add_inference(pipeline, spool, runs, ServingHandler(location, answerer))
+        pipeline = runner.pipeline()
+        add_inference(pipeline, spool, runs, ServingHandler(location, answerer, spool))
+        with interruptible():
+            runner.run(pipeline)
     except UsageError:
         raise
     except Exception as error:  # Runners wrap what went wrong in types of their own.
         _refuse_unloadable(model)
         raise ExportError(f"The pipeline failed: {brief(error)}") from error
-    return _collect(spool, pieces, table, scratch / "output", answerer.signature)
+    kept = {name: stated_type(table, column) for name, column in answerer.kept.items()}
+    outputs = sorted(endpoints(model.signatures[answerer.signature].outputs))
+    tally = _Tally(spool, pieces)
+    opened: Any = gzip.open if request.output.lower().endswith(".gz") else open
+    with opened(scratch / "output", "wb") as stream:
+        writer_for(request.output)(Sheet(tally.read, kept, outputs), stream)
+    return PredictResult(answerer.signature, tally.rows, tally.rejected, tally.listed, table.unit)
 
 
 def _saved_model(location: str, scratch: Path) -> SavedModel:
@@ -81,29 +98,56 @@ def _prepare(request: PredictRequest, model: SavedModel, file: Path) -> tuple[Ta
     if not inputs:
         raise UsageError(f"The signature {name!r} takes no inputs. Name another with --signature.")
     outputs = endpoints(model.signatures[name].outputs)
-    if not request.force:
-        holds = partial(holds_answers, inputs=inputs, outputs=outputs)
-        storage.refuse_overwriting(request.output, "answers such as this model gives", holds)
     features = example_features(model, name)
-    specs = input_specs(inputs)
-    table, feeder = open_feeder(file, specs, request.label, features, request.encoding)
+    wanted = [*inputs, *(features or ()), *filter(None, [request.label]), *request.keep]
+    table = open_table(file, wanted, request.encoding)
+    kept = kept_columns(request.keep, table, outputs)
+    if not request.force:
+        holds = partial(holds_answers, inputs=inputs, outputs=outputs, kept=kept)
+        storage.refuse_overwriting(request.output, "answers such as this model gives", holds)
+    feeder = _feeder(table, input_specs(inputs), request.label, features, kept.values())
     batch_axes = {endpoint.shape[:1] for endpoint in inputs.values() if endpoint.shape}
     unbatched = frozenset(
         output
         for output, endpoint in outputs.items()
         if endpoint.shape is not None and endpoint.shape[:1] not in {(None,), *batch_axes}
     )
-    return table, Answerer(feeder, name, request.batch_size, unbatched)
+    is_fixed = bool(batch_axes - {(None,)})
+    return table, Answerer(feeder, name, request.batch_size, unbatched, is_fixed, kept)
 
 
-def _collect(spool: Spool, pieces: int, table: Table, file: Path, signature: str) -> PredictResult:
-    rows, rejected = 0, 0
-    listed: list[dict[str, Any]] = []
-    with file.open("w", encoding="utf-8", newline="\n") as output:
-        for number in range(pieces):
-            for answer in spool.answers(number):
-                output.write(answer.text + "\n")
-                rows, rejected = rows + 1, rejected + bool(answer.error)
-                if answer.error and len(listed) < _REJECTED_ROWS_LISTED:
-                    listed.append({"line": answer.line, "error": answer.error})
-    return PredictResult(signature, rows, rejected, listed, table.unit)
+def _feeder(
+    table: Table,
+    inputs: Mapping[str, InputSpec],
+    label: str | None,
+    features: Mapping[str, Feature] | None,
+    kept: Collection[str],
+) -> Feeder:
+    """Where all the columns make up one input between them, a kept id is not one of them."""
+    try:
+        return Feeder(table, inputs, label, features)
+    except NamesMismatch as mismatch:
+        rest = copy.copy(table)
+        rest.columns = [name for name in table.columns if name not in kept or name == label]
+        try:
+            return Feeder(rest, inputs, label, features)
+        except ExportError:
+            raise mismatch from None
+
+
+class _Tally:
+    """Counts the answers while they are read."""
+
+    def __init__(self, spool: Spool, pieces: int) -> None:
+        self._spool, self._pieces = spool, pieces
+        self.rows = self.rejected = 0
+        self.listed: list[dict[str, Any]] = []
+
+    def read(self) -> Iterator[Answers]:
+        self.rows, self.rejected, self.listed = 0, 0, []
+        for answers in self._spool.answers(self._pieces):
+            self.rows += len(answers.lines)
+            self.rejected += answers.error is not None
+            if answers.error is not None and len(self.listed) < _REJECTED_ROWS_LISTED:
+                self.listed.append({"line": answers.lines[0], "error": answers.error})
+            yield answers

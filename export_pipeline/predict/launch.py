@@ -1,8 +1,6 @@
 """Batch inference as its caller sees it. The output appears whole, or not at all."""
 
 import contextlib
-import tempfile
-import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +8,10 @@ from typing import Any
 
 from export_pipeline import storage
 from export_pipeline.isolation import run_in_child
+from export_pipeline.predict import formats
 from export_pipeline.runners import SHARED_DISK, Runner
 from export_pipeline.transforms.errors import ExportError, UsageError
+from export_pipeline.versions.scratch import private_folder, scratch_area, sweep
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class PredictRequest:
     label: str | None = None
     encoding: str | None = None
     force: bool = False
+    keep: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class PredictResult:
 
 
 def predict_file(request: PredictRequest) -> PredictResult:
-    """Answers every row of the input, and replaces the output with one line for each."""
+    """Answers every row of the input, and replaces the output with one row for each."""
     _check(request)
     with _workspace(request.output) as (scratch, staging):
         outcome = run_in_child("export_pipeline.predict.job:run", request, scratch, staging)
@@ -51,6 +52,7 @@ def predict_file(request: PredictRequest) -> PredictResult:
 
 
 def _check(request: PredictRequest) -> None:
+    formats.check_name(request.output)
     runner = Runner(request.beam_options)
     if runner.template:
         raise UsageError("`predict` joins the workers' answers itself, so it cannot be a template.")
@@ -69,7 +71,7 @@ def _check(request: PredictRequest) -> None:
                 f"{SHARED_DISK} after -- if they share this disk."
             )
         if output.exists() and not output.is_file():
-            raise UsageError(f"{output} is not a file. Name the .jsonl file to write.")
+            raise UsageError(f"{output} is not a file. Name the file to write.")
         is_input = output.resolve() == Path(request.input).resolve()
     if is_input:
         raise UsageError(f"{request.output} is the input. Name another file for the answers.")
@@ -79,17 +81,12 @@ def _check(request: PredictRequest) -> None:
 def _workspace(output: str) -> Iterator[tuple[Path, str]]:
     """A local folder, and one that workers reach. Both lie beside the output if they can."""
     if storage.is_remote(output):
-        staging = f"{output}.partial-{uuid.uuid4().hex}"
-        try:
-            with tempfile.TemporaryDirectory(prefix="export-pipeline-predict-") as scratch:
-                yield Path(scratch), staging
-        finally:
-            storage.remove_tree(staging)
+        sweep(home := output.rpartition("/")[0])
+        with scratch_area(home) as staging, private_folder() as scratch:
+            yield scratch, staging
         return
-    folder = Path(output).resolve().parent
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".predict-", dir=folder) as scratch:
-            yield Path(scratch), scratch
+        with private_folder(str(Path(output).resolve().parent)) as scratch:
+            yield scratch, str(scratch)
     except OSError as error:
         raise ExportError(f"{output} cannot be written: {error.strerror}.") from error

@@ -5,11 +5,12 @@ Only the pieces' numbers cross the pipeline's shuffles, so no runner holds or re
 
 import itertools
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from export_pipeline import storage
-from export_pipeline.predict.answers import Answer
+from export_pipeline.predict.answers import Answers
 from export_pipeline.transforms.samples.table import Row
 
 _ROWS_IN_A_PIECE = 4096
@@ -28,25 +29,40 @@ class Spool:
         return count
 
     def rows(self, number: int) -> list[Row]:
-        return list(map(pickle.loads, pickle.loads(storage.read_bytes(self._file("rows", number)))))
+        return self._read("rows", number)
 
-    def put_answers(self, number: int, answers: Sequence[Answer]) -> None:
-        """A retry writes the same file again."""
-        storage.write_bytes(self._file("answers", number), pickle.dumps(answers))
+    def put_answers(self, number: int, answers: Iterable[Answers]) -> None:
+        """In parts, as answers may be far wider than rows. An empty part is the last.
 
-    def answers(self, number: int) -> list[Answer]:
-        return pickle.loads(storage.read_bytes(self._file("answers", number)))
+        A part is named after its first row, so those of a retry fit together with earlier ones.
+        """
+        start = 0
+        for part in itertools.chain(_pieces(answers), [[]]):
+            storage.write_bytes(self._file("answers", f"{number}.{start}"), pickle.dumps(part))
+            start += sum(len(pickle.loads(batch).lines) for batch in part)
 
-    def _file(self, kind: str, number: int) -> str:
-        return storage.join(self.folder, kind, str(number))
+    def answers(self, pieces: int) -> Iterator[Answers]:
+        for number in range(pieces):
+            start = 0
+            while part := self._read("answers", f"{number}.{start}"):
+                start += sum(len(batch.lines) for batch in part)
+                yield from part
+
+    def _read(self, kind: str, name: object) -> list[Any]:
+        return list(map(pickle.loads, pickle.loads(storage.read_bytes(self._file(kind, name)))))
+
+    def _file(self, kind: str, name: object) -> str:
+        return storage.join(self.folder, kind, str(name))
 
 
-def _pieces(rows: Iterable[Row]) -> Iterator[list[bytes]]:
-    pickled = map(pickle.dumps, rows)
-    for first in pickled:
-        piece, size = [first], len(first)
-        for row in itertools.islice(pickled, _ROWS_IN_A_PIECE - 1):
-            piece.append(row)
-            if (size := size + len(row)) >= _BYTES_IN_A_PIECE:
-                break
+def _pieces(items: Iterable[Row | Answers]) -> Iterator[list[bytes]]:
+    piece: list[bytes] = []
+    size = 0
+    for item in map(pickle.dumps, items):
+        piece.append(item)
+        size += len(item)
+        if size >= _BYTES_IN_A_PIECE or len(piece) >= _ROWS_IN_A_PIECE:
+            yield piece
+            piece, size = [], 0
+    if piece:
         yield piece

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import sys
-import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from tensorflow_transform.tf_metadata import metadata_io
 from export_pipeline import storage
 from export_pipeline.config.fields import FunctionName
 from export_pipeline.config.settings import Preprocess
+from export_pipeline.isolation.stopping import interruptible
 from export_pipeline.reads.record import Read
 from export_pipeline.reads.watch import Watch
 from export_pipeline.runners import Runner
@@ -33,6 +33,7 @@ from export_pipeline.transforms.samples.formats import open_table
 from export_pipeline.transforms.samples.table import Table
 from export_pipeline.transforms.tft_bundle.layout import ANALYSIS_NOTES
 from export_pipeline.transforms.user_code.functions import local_modules
+from export_pipeline.versions.scratch import scratch_area, sweep
 
 _ORIGIN = b"export_pipeline.origin"
 
@@ -110,12 +111,12 @@ def _run(
     if not elsewhere and runner.kind != "local":
         runner = Runner()
     _send_users_modules_by_value()
-    with _staging(scratch, output if elsewhere else None) as staging:
+    with interruptible(), _staging(scratch, output if elsewhere else None) as staging:
         names = sorted(file.name for file in (scratch / "shards").iterdir())
         shards = [storage.join(staging, "shards", name) for name in names]
         try:
-            with runner.pipeline() as pipeline:
-                _build(pipeline, function, columns, shards, staging)
+            _build(pipeline := runner.pipeline(), function, columns, shards, staging)
+            runner.run(pipeline)
         except ExportError:
             raise
         except Exception as error:  # Runners wrap what went wrong in types of their own.
@@ -177,12 +178,10 @@ def _staging(scratch: Path, output: str | None) -> Iterator[str]:
     if output is None:
         yield str(scratch)
         return
-    staging = storage.join(output, cache.FOLDER, f"staging-{uuid.uuid4().hex}")
-    try:
+    sweep(home := storage.join(output, cache.FOLDER))
+    with scratch_area(home) as staging:
         storage.upload(scratch / "shards", storage.join(staging, "shards"))
         yield staging
-    finally:
-        storage.remove_tree(staging)
 
 
 def _send_users_modules_by_value() -> None:

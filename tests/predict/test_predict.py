@@ -1,7 +1,14 @@
+import csv
+import gzip
 import json
+import subprocess
+import sys
+import tracemalloc
 
 import keras
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 
@@ -60,6 +67,7 @@ def test_a_label_is_left_out_of_the_columns_that_make_up_an_input(tmp_path):
     with pytest.raises(ExportError, match="is a label"):
         in_process(*rows)
     assert in_process(*rows, label="y") == [{"output_0": 3.0}]
+    assert in_process(*rows, keep=["y"]) == [{"y": "100", "output_0": 3.0}]
 
 
 def test_text_in_a_named_encoding_is_answered_row_for_row(saved, tmp_path):
@@ -76,11 +84,17 @@ def test_the_command_answers_in_order_and_reports_rejected_rows_by_line(saved, t
     cells[3], cells[5000], cells[9000] = "-1", "many", "1,2"
     (tmp_path / "in.csv").write_text("id,x\n\n" + "".join(f"0,{cell}\n" for cell in cells))
 
-    done = command("predict", saved, "in.csv", "out/o.jsonl", "--json", cwd=tmp_path, expect=1)
+    killed = "import os, sys; from export_pipeline.versions.scratch import private_folder as p\n"
+    killed += "with p(sys.argv[1]) as folder: (folder / 'rows').touch(), os._exit(0)"
+    subprocess.run([sys.executable, "-c", killed, tmp_path / "out"], check=True)
+    assert list(tmp_path.glob("out/.*/*/rows"))
+
+    words = ("predict", saved, "in.csv", "out/o.jsonl", "--json", "--keep=id")
+    done = command(*words, cwd=tmp_path, expect=1)
 
     answers = lines_of(tmp_path / "out/o.jsonl")
-    assert answers[0] == {"pair": [0, None], "root": 0, "text": "0"}
-    assert answers[10] == {"pair": [100, 0.01], "root": 10, "text": "100"}
+    assert answers[0] == {"id": "0", "pair": [0, None], "root": 0, "text": "0"}
+    assert answers[10] == {"id": "0", "pair": [100, 0.01], "root": 10, "text": "100"}
     wanted = [None if n in (3, 5000, 9000) else pytest.approx(n) for n in range(10_000)]
     assert [answer.get("root") for answer in answers] == wanted
     assert [answer["line"] for answer in answers if "error" in answer] == [6, 5003, 9003]
@@ -117,6 +131,86 @@ def test_what_cannot_be_answered_at_all_is_an_error(saved, tmp_path):
         in_process(saved, tmp_path, "a.txt", "a", signature="length")
     with pytest.raises(UsageError, match="is the input"):
         predict_file(PredictRequest(str(saved), str(tmp_path / "a.txt"), str(tmp_path / "a.txt")))
+
+
+ORDERS = 'order,note,x\n007,=1+1,4\n008,"a,\rb",-1\n009,-5,0\n'
+
+
+def written(saved, folder, output, rows="in.csv", **options):
+    if not (folder / rows).exists():
+        (folder / rows).write_bytes(ORDERS.encode())
+    request = PredictRequest(str(saved), str(folder / rows), str(folder / output), **options)
+    job.run(request, folder, str(folder))
+    return (folder / "output").replace(folder / output)
+
+
+def test_csv_has_kept_columns_first_and_no_formula(saved, tmp_path):
+    for _ in range(2):  # The second run knows the first's answers.
+        file = written(saved, tmp_path, "a.csv.gz", keep=["order", "line=note"])
+    with gzip.open(file, "rt", newline="") as stream:
+        header, first, rejected, last = csv.reader(stream)
+
+    assert header == ["order", "line", "pair_0", "pair_1", "root", "text", "_error", "_line"]
+    assert first == ["007", "'=1+1", "4.0", "0.25", "2.0", "4", "", ""]
+    assert (rejected[:6], rejected[7]) == (["008", "a,\rb", "", "", "", ""], "3")
+    assert last == ["009", "-5", "0.0", "inf", "0.0", "0", "", ""]
+
+
+def test_parquet_and_tfrecord_hold_the_outputs_in_their_types(saved, tmp_path):
+    table = pq.read_table(written(saved, tmp_path, "a.parquet", keep=["note"]))
+    file = written(saved, tmp_path, "a.tfrecord", keep=["note"])
+    first, rejected, _ = (
+        tf.train.Example.FromString(record.numpy()).features.feature
+        for record in tf.data.TFRecordDataset(str(file))
+    )
+
+    assert table.column_names == ["note", "pair", "root", "text", "error", "line"]
+    assert table["pair"].to_pylist() == [[4, 0.25], None, [0, np.inf]]
+    assert (table["root"].type, table["text"][0].as_py()) == (pa.float32(), "4")
+    assert table["line"].to_pylist() == [None, 3, None]
+    assert first["note"].bytes_list.value == [b"=1+1"]
+    assert first["pair"].float_list.value == [4, 0.25]
+    assert set(rejected) == {"note", "error", "line"}
+
+
+def test_kept_columns_keep_their_types(saved, tmp_path):
+    given = pa.table({"id": [2**62 + 1, None], "p": np.float32([0.1, 1]), "x": [1.0, 4.0]})
+    given = given.append_column("day", pa.array([1, 2], pa.date32()))
+    pq.write_table(given, tmp_path / "in.parquet")
+    keep = {"rows": "in.parquet", "keep": given.column_names}
+    (tmp_path / "in.jsonl").write_text('{"x": 1, "a": 1, "b": 1}\n{"x": -1, "a": 2.5, "b": "z"}')
+
+    assert pq.read_table(written(saved, tmp_path, "a.parquet", **keep)).select(range(4)) == given
+    first = written(saved, tmp_path, "a.csv", **keep).read_text().split()[1]
+    assert first.startswith(f"{2**62 + 1},0.1,1.0,1970-01-02,")
+    mixed = pq.read_table(written(saved, tmp_path, "b.parquet", "in.jsonl", keep=["a", "b"]))
+    assert mixed.select(["a", "b"]).to_pydict() == {"a": [1, 2.5], "b": ["1", "z"]}
+
+
+@pytest.mark.parametrize(
+    ("word", "message"), [("ordre", "Did you mean 'order'"), ("root=x", "'root' already")]
+)
+def test_a_column_that_cannot_be_kept_is_named(saved, tmp_path, word, message):
+    with pytest.raises(UsageError, match=message):
+        written(saved, tmp_path, "a.csv", keep=[word])
+
+
+def test_wide_answers_are_never_all_in_memory(tmp_path, monkeypatch):
+    spec = [tf.TensorSpec([None], name="x")]
+    wide = tf.function(lambda x: tf.tile(x[:, None], [1, 10_000]), input_signature=spec)
+    tf.saved_model.save(tf.Module(), str(tmp_path / "m"), wide)
+    np.save(tmp_path / "in.npy", np.arange(1000))
+    monkeypatch.setattr("export_pipeline.predict.answers._ANSWER_BYTES_IN_A_BATCH", 1 << 19)
+    monkeypatch.setattr(spool, "_BYTES_IN_A_PIECE", 1 << 19)
+    written(tmp_path / "m", tmp_path, "a.parquet")  # So that imports are not counted.
+
+    tracemalloc.start()
+    file = written(tmp_path / "m", tmp_path, "b.parquet", "in.npy")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+
+    assert peak < 20e6  # The answers take 40 MB.
+    assert pq.read_metadata(file).num_rows == 1000
 
 
 X = np.arange(1, 11, dtype=np.float32)

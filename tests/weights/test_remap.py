@@ -122,11 +122,19 @@ def test_keras_keeps_unknown_tokens_in_front(tmp_path, step, inline):
     assert answers(run_steps(tmp_path, tmp_path / "model", {"remap_vocabulary": step})) == ANSWERS
 
 
-def test_vocabularies_as_keras_lists_them_with_its_special_tokens(tmp_path, step):
+def test_a_special_token_in_one_file_is_named_where_no_table_shows_its_row(tmp_path, step):
+    (tmp_path / "new.txt").write_text("\n".join(["[UNK]", "[UNK]", *NEW]))
+    model = embedder(TABLES["buckets"](step["old"]), tmp_path / "model")
+    with pytest.raises(ExportError, match=r"new.txt starts with '\[UNK\]', .*old.txt does not"):
+        run_steps(tmp_path, model, {"remap_vocabulary": step})
+
+
+@pytest.mark.parametrize(("in_old", "in_new"), [(2, 2), (2, 0), (0, 2)])
+def test_vocabularies_as_keras_lists_them_with_its_special_tokens(tmp_path, step, in_old, in_new):
     words = keras.layers.TextVectorization(output_sequence_length=1)
     words.adapt(["ant ant ant bee bee cat"])
-    (tmp_path / "old.txt").write_text("\n".join(words.get_vocabulary()))
-    (tmp_path / "new.txt").write_text("\n".join(["", "[UNK]", *NEW]))
+    (tmp_path / "old.txt").write_text("\n".join(words.get_vocabulary()[2 - in_old :]))
+    (tmp_path / "new.txt").write_text("\n".join(["", "[UNK]"][:in_new] + NEW))
     rows = np.float32([[0], [50], [1], [2], [6]])
     embedding = keras.layers.Embedding(5, 1, name="embedding", weights=rows)
     model = keras.Sequential([keras.Input((), dtype="string", name="x"), words, embedding])

@@ -21,7 +21,8 @@ class ParquetTable(Table):
             expanded = sum(group.total_byte_size for group in groups)
             refuse_bomb(path, expanded, path.stat().st_size)
             self._step = min(1024, 1 + _BATCH_BYTES * file.metadata.num_rows // max(expanded, 1))
-            names = file.schema_arrow.names
+            self.schema = file.schema_arrow
+        names = self.schema.names
         self.columns = [name for name in names if not name.startswith("__index_level_")]
 
     def rows(self, columns: Sequence[str]) -> Iterator[Row]:

@@ -28,6 +28,12 @@ def starts_a_record(start: bytes) -> bool:
     )
 
 
+def framed(record: bytes) -> bytes:
+    """A record as a TFRecord file holds it."""
+    header = _HEADER.pack(len(record), Checksum(len(record).to_bytes(8, "little")).masked)
+    return header + record + Checksum(record).masked.to_bytes(4, "little")
+
+
 class RecordTable(Table):
     """Records, with their features as columns where they are tf.Examples."""
 

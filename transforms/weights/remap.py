@@ -11,13 +11,14 @@ import numpy as np
 from export_pipeline.transforms.checkpoint.slots import ACCUMULATOR, slot_axis
 from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.savedmodel.model import SavedModel
+from export_pipeline.transforms.text import listing
 from export_pipeline.transforms.weights import resize
 from export_pipeline.transforms.weights.combine import Record, describe_file
 from export_pipeline.transforms.weights.editable import EditableWeights
 from export_pipeline.transforms.weights.kept_tokens import RemapCheck
 from export_pipeline.transforms.weights.matching import find
 from export_pipeline.transforms.weights.tables import Copies, find_copies
-from export_pipeline.transforms.weights.tokens import Change
+from export_pipeline.transforms.weights.tokens import Change, specials_of
 from export_pipeline.transforms.weights.values import moved_rows
 
 _MOST_SPECIALS = 8
@@ -50,6 +51,13 @@ def remap(
         raise ExportError(f"Cannot remap {labels}: {error}") from error
     model = editable.model
     change, specials, old, new = _locate(model, change)
+    if lone := change.lone_specials:
+        holder, other = (step.old, step.new) if lone[0] in change.old else (step.new, step.old)
+        raise ExportError(
+            f"Cannot remap {labels}: {holder} starts with {listing(dict.fromkeys(lone))}, as "
+            f"Keras's get_vocabulary() does, and {other} does not, so their rows would not line "
+            "up. Write both files with the special tokens, or both without."
+        )
     # A builder may have made the model for the new vocabulary, and be holding old rows for now.
     is_built_for_new = bool(editable.reshaped or (new and not old))
     if is_built_for_new and not editable.is_changed:
@@ -92,14 +100,18 @@ def _locate(
     """Finds both vocabularies in the model.
 
     Keras lists its mask and unknown token first, and keeps them out of its table. The change is
-    returned without such special tokens, and with their count.
+    returned without such special tokens, and with their count in the old file.
     """
-    for count in range(min(_MOST_SPECIALS + 1, len(change.old))):
-        if model and change.old[:count] == change.new[:count]:
-            rest = Change(change.old[count:], change.new[count:])
+    shared = range(min(_MOST_SPECIALS + 1, len(change.old)))
+    starts = [(count, count) for count in shared if change.old[:count] == change.new[:count]]
+    if change.lone_specials:
+        starts = [(len(specials_of(change.old)), len(specials_of(change.new)))]
+    for in_old, in_new in starts:
+        if model:
+            rest = Change(change.old[in_old:], change.new[in_new:])
             old, new = find_copies(model, rest.old), find_copies(model, rest.new)
-            if (old or new) and (old or new).offset >= count:
-                return rest, count, old, new
+            if (old or new) and (old or new).offset >= max(in_old, in_new):
+                return rest, in_old, old, new
     return change, 0, None, None
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,13 @@ import numpy as np
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.samples.decoding import read_text
 from export_pipeline.transforms.text import bulleted
+
+_SPECIALS = ("", "[MASK]", "[UNK]")
+
+
+def specials_of(tokens: list[str]) -> list[str]:
+    """The mask and the unknown tokens with which Keras's `get_vocabulary()` begins."""
+    return list(itertools.takewhile(_SPECIALS.__contains__, tokens))
 
 
 def read_tokens(file: Path) -> list[str]:
@@ -41,7 +49,16 @@ class Change:
     def mapping(self) -> np.ndarray:
         """For each new token, its old position or -1."""
         positions = {token: position for position, token in enumerate(self.old)}
-        return np.array([positions.get(token, -1) for token in self.new], np.int64)
+        mapping = np.array([positions.get(token, -1) for token in self.new], np.int64)
+        if (specials := specials_of(self.old)) == specials_of(self.new):
+            mapping[: len(specials)] = range(len(specials))  # Each unknown bucket has one name.
+        return mapping
+
+    @property
+    def lone_specials(self) -> list[str]:
+        """Keras's special tokens that only one side has."""
+        sides = ((self.old, self.new), (self.new, self.old))
+        return [token for one, other in sides for token in specials_of(one) if token not in other]
 
     @property
     def growth(self) -> int:
@@ -57,7 +74,8 @@ def _distinct_tokens(file: Path) -> list[str]:
     tokens = read_tokens(file)
     if not tokens:
         raise ExportError(f"{file} is empty. A vocabulary has one token a line.")
-    if len(set(tokens)) < len(tokens):
+    repeats = max(specials_of(tokens).count("[UNK]") - 1, 0)
+    if len(set(tokens)) < len(tokens) - repeats:
         lines = collections.defaultdict(list)
         for number, token in enumerate(tokens, 1):
             lines[token].append(str(number))
