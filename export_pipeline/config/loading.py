@@ -27,6 +27,7 @@ class Config:
     output: str
     exports: list[Settings]
     folder: Path
+    served_from: str | None = None
 
 
 class _Problems(Exception):
@@ -67,7 +68,8 @@ def load_config(path: str | Path, *, only: Sequence[str] = ()) -> Config:
     except _Problems as found:
         raise found.for_user(str(path)) from None
     output = paths.absolute(top["output"].strip(), file.parent)
-    return Config(output, [export.settings for export in exports], file.parent)
+    settings = [export.settings for export in exports]
+    return Config(output, settings, file.parent, top.get("served_from"))
 
 
 def settings_from(
@@ -110,13 +112,17 @@ def _top_level(given: Any) -> document.Map:
         # These serve editors, and anchors that the exports refer to.
         for key in [key for key in given if key == "$schema" or key.startswith("x-")]:
             del given[key]
-    top = _section(given, ("output", "defaults", "exports"), "a config", 1)
+    top = _section(given, ("output", "served_from", "defaults", "exports"), "a config", 1)
     output = top.get("output")
     if not isinstance(output, str) or not output.strip() or "\0" in output:
         text = "`output` must name the folder, gs:// or s3:// location to publish to"
         raise _Problems(Problem(line_of(top, "output"), text))
     if problem := paths.output_problem(output.strip()):
         raise _Problems(Problem(line_of(top, "output"), f"`output`: {problem}"))
+    if top.get("served_from") is not None:
+        if problem := paths.served_from_problem(top["served_from"]):
+            raise _Problems(Problem(line_of(top, "served_from"), f"`served_from`: {problem}"))
+        top["served_from"] = top["served_from"].strip()
     if not isinstance(top.get("exports"), list) or not top["exports"]:
         text = "`exports` must list one export or more, each starting with `- name:`"
         raise _Problems(Problem(line_of(top, "exports"), text))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from export_pipeline.storage import is_remote
 from export_pipeline.storage.listing import WILDCARD
+from export_pipeline.storage.locations import loads_from
 from export_pipeline.transforms.sources.checkpoint import PART, STATE_FILE
 
 _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:/+")
@@ -35,6 +36,18 @@ def output_problem(location: str) -> str | None:
         return f"{variable[0]} is not expanded here. Write the path out"
     if (scheme := _SCHEME.match(location)) and not location.lower().startswith(_OUTPUTS):
         return f"it starts with {scheme[0]}. Give a local path, gs://BUCKET or s3://BUCKET"
+    return None
+
+
+def served_from_problem(location: object) -> str | None:
+    """Why a server would refuse this as the start of a base path, or find no weights there."""
+    text = location.strip() if isinstance(location, str) else ""
+    if variable := _VARIABLE.search(text):
+        return f"{variable[0]} is not expanded here. Write the path out"
+    if not (text.isprintable() and (text.startswith("/") or is_remote(text))):
+        return "give the absolute path or the URL at which the server finds `output`, as /models"
+    if not loads_from(text):
+        return "TensorFlow reads brackets and backslashes as a pattern. Mount the folder elsewhere"
     return None
 
 

@@ -34,6 +34,10 @@ def config_schema() -> dict[str, Any]:
                 "type": "string",
                 "description": "The folder, gs:// or s3:// location to publish to.",
             },
+            "served_from": {
+                "type": "string",
+                "description": "Where the server finds the output folder, for models.config.",
+            },
             "defaults": reference | {"description": "Keys for every export that lacks them."},
             "exports": {"type": "array", "minItems": 1, "items": reference},
         },

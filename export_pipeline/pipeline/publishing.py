@@ -33,7 +33,7 @@ def with_rivals(job: Job) -> Job:
 def publish(job: Job, folder: Path, live: Published | None) -> Job:
     """Raises `Overtaken` if `live`, against which the result was checked, is no longer live."""
     store = VersionStore(job.model_dir)
-    holds = holds_on(job.identity, store)  # A rollback may have come while the export ran.
+    holds = holds_on(job, store)  # A rollback may have come while the export ran.
     if holds and not job.run_options.force:
         return job.ending("held", store.newest(), reason=str(next(iter(holds.values()))), notes={})
     job = with_changed_inputs(job)
@@ -51,26 +51,16 @@ def publish(job: Job, folder: Path, live: Published | None) -> Job:
         settings.version_number,
         if_live=(live.number if live else None) if is_held_to_live else "any",
     )
-    for source_key in holds:
-        store.release(source_key)
+    for name in holds:
+        store.release(name)
     return published(job, version, store)
 
 
 def published(job: Job, version: Version, store: VersionStore) -> Job:
     """Ends a job whose version is in the store."""
-    if job.settings.version_number is not None and (warning := store.warning_for(version.number)):
+    for warning in store.warnings_for(version):
         job = job.warning(warning)
-    if not loads_from(version.path):
-        job = job.warning(
-            f"TensorFlow reads the brackets or backslashes in {job.model_dir} as a pattern, and "
-            "will not find the weights there. Serve the model from a path without them"
-        )
     return job.ending("published", version).pruned(store)
-
-
-def loads_from(location: str) -> bool:
-    """Whether TensorFlow, which takes a checkpoint's path for a glob, finds files in this place."""
-    return "[" not in location and "\\" not in location
 
 
 def with_changed_inputs(job: Job) -> Job:

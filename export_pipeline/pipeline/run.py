@@ -50,7 +50,12 @@ def run_config(
     standing = next((result for result in results if result.version is not None), None)
     if standing and run_options.changes_store and not runner.template:
         try:
-            write_models_config(config.output, [result.name for result in results])
+            write_models_config(
+                config.output,
+                [result.name for result in results],
+                served_from=config.served_from,
+                failed=[result.name for result in results if result.status == "failed"],
+            )
         except ExportError as error:
             results[results.index(standing)] = standing.with_warning(str(error))
     return results

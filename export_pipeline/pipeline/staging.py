@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from export_pipeline import storage
-from export_pipeline.pipeline.publishing import loads_from
+from export_pipeline.storage.locations import loads_from
 from export_pipeline.storage.schemes import backend_for
 from export_pipeline.versions.workspaces import (
     BucketWorkspaces,

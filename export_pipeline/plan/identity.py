@@ -12,6 +12,8 @@ from export_pipeline.config.settings import Settings
 from export_pipeline.plan.inputs import Checksums, Inputs
 from export_pipeline.reads.record import Read, digests, module_file
 from export_pipeline.transforms.hashing import digest
+from export_pipeline.transforms.precisions import precision_named
+from export_pipeline.versions.rollbacks import same_source
 
 TRACED = "traced model"
 """The part that stands for a builder without `depends_on`: the model that came out."""
@@ -23,9 +25,19 @@ _ALSO_READ, _ARGS_ORDER = "other files read", "order of args"
 _NOT_IN_FIRST_RELEASE = (_ALSO_READ, _ARGS_ORDER)
 
 _LIBRARIES = ("tensorflow", "keras", "tf-keras", "tensorflow-transform", "numpy", "ml-dtypes")
-_NO_EFFECT = ("name", "version_number", "keep_versions", "timeout", "baseline", "compatible")
+_NO_EFFECT = (
+    "name",
+    "version_number",
+    "keep_versions",
+    "timeout",
+    "baseline",
+    "compatible",
+    "served",
+)
 _BUILDER_KEYS = ("source", "args", "depends_on")
 _OTHER_SOURCES = ("weights", "preprocess")
+_ROWS = ("samples", "label", "encoding")
+_LIMITS = ("outputs", "max_error", "min_agreement", "max_accuracy_drop", "quality", "slices")
 
 # Holds that users have stored hash these keys in this order, set or not. Never add to them.
 _ALWAYS_COUNTED = {
@@ -85,7 +97,7 @@ class Identity:
         It is a list of marks, since no one digest of a builder's model outlasts both an edit to a
         comment and a TensorFlow that builds the same graph differently.
         """
-        return " ".join(mark + f"@{under}" * bool(under) for mark, under in self._marks().items())
+        return _as_key(self._marks())
 
     def with_part(self, part: str) -> Self:
         """Returns a copy in which `part` is the digest of what was awaited."""
@@ -108,9 +120,16 @@ class Identity:
             name: part for name, part in self.parts.items() if name not in _NOT_IN_FIRST_RELEASE
         }
         ours = self._marks() | replace(self, parts=parts, analysis=self.analysis[:1])._marks()
-        theirs = dict(mark.partition("@")[::2] for mark in source_key.split())
-        # Under the same libraries, another graph is another model.
-        return any(not ours[mark] or ours[mark] != theirs[mark] for mark in ours.keys() & theirs)
+        return same_source(_as_key(ours), source_key)
+
+    def has_settings(self, parts: Mapping[str, str], settings: Settings) -> bool:
+        """Whether an earlier export of this source was ported alike, however it was checked."""
+        precision = precision_named(settings.precision)
+        ignored = {*_BUILDER_KEYS, *_OTHER_SOURCES, "verify", "metadata"}
+        if not (precision.is_searched or precision.compute == "int8"):  # These ask the gate.
+            ignored |= {*_ROWS, *_LIMITS}
+        names = Settings.model_fields.keys() - ignored
+        return all(self.parts.get(name) == parts.get(name) for name in names)
 
     def differences(self, parts: Mapping[str, Any], versions: Mapping[str, str]) -> list[str]:
         """How this export differs from an earlier one, as far as can be known yet."""
@@ -142,6 +161,10 @@ class Identity:
         found = [parts.get(name) for name in (*names, *_OTHER_SOURCES)]
         found += [parts[name] for name in optional if name in parts]
         return digest([*found, *self.analysis[1:]])[:32]
+
+
+def _as_key(marks: Mapping[str, str]) -> str:
+    return " ".join(mark + f"@{under}" * bool(under) for mark, under in marks.items())
 
 
 def identify(

@@ -20,6 +20,7 @@ from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.sources.saved_model import MODEL_FILES
 from export_pipeline.versions import VersionStore
 from export_pipeline.versions.manifest import MANIFEST
+from export_pipeline.versions.store import refuse_pattern
 
 
 def new_job(settings: Settings, model_dir: str, run_options: RunOptions) -> Job:
@@ -72,6 +73,8 @@ class JobPlanner:
 
     def _plan(self, job: Job) -> Job:
         settings = job.settings
+        if settings.format != "keras":
+            refuse_pattern(job.model_dir)
         inputs = Inputs(settings)
         _refuse_writing_into_source(job, inputs)
         if not storage.is_remote(job.model_dir):
@@ -89,6 +92,8 @@ class JobPlanner:
         job = judge(job, store)
         if job.result:
             return job.pruned(store)
+        if settings.to_train_on:
+            store.refuse_training_format()
         # Tracing may yet show that a builder is the very version that has the number.
         if settings.version_number is not None and (
             job.run_options.force or not job.identity.awaited

@@ -24,7 +24,7 @@ def judge(job: Job, store: VersionStore) -> Job:
     wanted = job.settings.version_number
     if newest and not reason and wanted in (None, newest.number):
         return job.ending("unchanged", newest, reason=f"same as version {newest.number}")
-    if not identity.awaited and (holds := holds_on(identity, store)):
+    if not identity.awaited and (holds := holds_on(replace(job, identity=identity), store)):
         return job.ending("held", newest, reason=str(next(iter(holds.values()))), notes={})
     if wanted is not None and newest and wanted != newest.number:
         numbered = next((found for found in store.versions() if found.number == wanted), None)
@@ -35,9 +35,14 @@ def judge(job: Job, store: VersionStore) -> Job:
     return replace(job, reason=first_look or reason or "version_number changed")
 
 
-def holds_on(identity: Identity, store: VersionStore) -> dict[str, Hold]:
-    """The rollbacks that keep this export's source from being published, by source key."""
-    return {key: hold for key, hold in store.holds().items() if identity.has_source(key)}
+def holds_on(job: Job, store: VersionStore) -> dict[str, Hold]:
+    """The rollbacks that keep this export from being published, by name."""
+    return {
+        name: hold
+        for name, hold in store.holds().items()
+        if job.identity.has_source(hold.source_key)
+        and (hold.inputs is None or job.identity.has_settings(hold.inputs, job.settings))
+    }
 
 
 def _compare(job: Job, version: Version | None, store: VersionStore) -> tuple[Identity, str]:

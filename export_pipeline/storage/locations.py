@@ -8,6 +8,7 @@ AnyLocation = str | os.PathLike[str]
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://([^/]*)/?(.*)", re.DOTALL)
 _VERSION_NAME = re.compile(r"\+?[0-9]+")
+_NOT_LITERAL = re.compile(r"\[.*\]|\\", re.DOTALL)
 HIGHEST_VERSION = 2**63 - 1
 
 
@@ -33,6 +34,14 @@ def absolute(location: AnyLocation) -> str:
         return os.fspath(location).rstrip("/")
     path = Path(location).expanduser().absolute()
     return str(path.resolve() if ".." in path.parts else path)
+
+
+def loads_from(location: str) -> bool:
+    """Whether TensorFlow, which takes a checkpoint's path for a glob, finds files in this place.
+
+    `*`, `?` and a lone bracket match themselves.
+    """
+    return not _NOT_LITERAL.search(location)
 
 
 def version_number(name: str) -> int | None:

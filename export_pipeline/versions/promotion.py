@@ -23,7 +23,7 @@ from export_pipeline.versions.serving_entries import (
     loaded,
     named_versions,
 )
-from export_pipeline.versions.store import VersionStore, no_versions
+from export_pipeline.versions.store import VersionStore, no_versions, refuse_pattern
 from export_pipeline.versions.version import Version, numbered
 
 LABELS_FLAG = "--allow_version_labels_for_unavailable_models"
@@ -103,6 +103,7 @@ def _entry(config: Any, store: VersionStore, version: Version) -> Any:
     entry = entries[0] if entries else add_entry(config, name, join(_root(config, output), name))
     if version.number not in store.numbers():
         raise ExportError(f"{version.path} has just been pruned. Choose another.")
+    refuse_pattern(entry.base_path)
     folder = Path(entry.base_path)
     is_in_sight = not is_remote(entry.base_path) and folder.is_dir()
     if is_in_sight and not (folder / version.path.rpartition("/")[2]).exists():

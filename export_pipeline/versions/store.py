@@ -9,7 +9,7 @@ from typing import Literal
 
 from export_pipeline.storage import absolute, is_remote, join
 from export_pipeline.storage.local import DISK, sync
-from export_pipeline.storage.locations import HIGHEST_VERSION, AnyLocation
+from export_pipeline.storage.locations import HIGHEST_VERSION, AnyLocation, loads_from
 from export_pipeline.storage.parallel import in_parallel
 from export_pipeline.transforms.errors import ExportError, Refused, UsageError
 from export_pipeline.transforms.sources.saved_model import MODEL_FILES
@@ -107,9 +107,10 @@ class VersionStore:
         """What keeps a server from serving a new version."""
         if version.kind != "savedmodel":
             return []
-        return list(
-            filter(None, [self.warning_for(version.number), notices.closed_version(version)])
-        )
+        found = [self.warning_for(version.number), notices.closed_version(version)]
+        if version.restores is not None:
+            found.append(notices.labels_left(self.model_dir, version))
+        return list(filter(None, found))
 
     def publish(
         self,
@@ -304,6 +305,14 @@ class VersionStore:
     def _in_use(self, number: int, tasks: set[str]) -> bool:
         claim = self._ledger.claim_on(number) if tasks else None
         return claim is not None and claim.export in tasks
+
+
+def refuse_pattern(model_dir: str) -> None:
+    if not loads_from(model_dir):
+        raise Refused(
+            f"TensorFlow reads the brackets or backslashes in {model_dir} as a pattern, and would "
+            "not find the weights there. Give a path without them; a link to the folder will do."
+        )
 
 
 def no_versions(model_dir: str) -> ExportError:

@@ -237,7 +237,7 @@ def test_the_demo(tmp_path):
 def test_export_needs_no_beam_and_copes_with_awkward_names(tmp_path):
     model = "import transforms\nfrom scale import build as b\nbuild = lambda: b(transforms.FACTOR)"
     write(tmp_path, {"scale.py": SCALE, "transforms.py": "FACTOR = 7.0", "model.py": model})
-    arguments = ["-m", "export_pipeline", "export", "model.py:build", "a [b]/[red]m", "--json"]
+    arguments = ["-m", "export_pipeline", "export", "model.py:build", "a* b]/[m?", "--json"]
     done = subprocess.run(
         [sys.executable, "-X", "importtime", *arguments],
         cwd=tmp_path,
@@ -246,10 +246,9 @@ def test_export_needs_no_beam_and_copes_with_awkward_names(tmp_path):
         check=True,
     )
     (result,) = json.loads(done.stdout)["exports"]
-    assert "as a pattern" in result["warnings"][-1]
-    assert answer(shutil.copytree(result["path"], tmp_path / "copy")) == 7.0
+    assert answer(result["path"]) == 7.0
     assert "apache_beam" not in done.stderr
-    assert os.listdir(tmp_path / "a [b]") == ["[red]m"]  # noqa: PTH208
+    assert os.listdir(tmp_path / "a* b]") == ["[m?"]  # noqa: PTH208
 
 
 STOPPABLE = """

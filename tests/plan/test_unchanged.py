@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from export_pipeline import ExportError, export
+from export_pipeline import ExportError, Refused, export, run
 from export_pipeline.plan import identity
 from export_pipeline.versions import VersionStore
 from tests.pipeline.project import (
@@ -19,6 +19,7 @@ from tests.pipeline.project import (
     save_scale,
     write,
 )
+from tests.versions.test_serving_config import models_in
 
 VOUCHED = {"depends_on": ["weight.txt"], "samples": "rows.jsonl"}
 
@@ -298,6 +299,42 @@ def test_a_rollback_holds_a_file_source_but_not_its_successor(project):
     assert plan_file().status == "held"
     save_scale(project / "saved", 6.0)
     assert plan_file().status == "planned"
+
+
+def test_a_rollback_to_the_same_source_holds_only_that_port(project, monkeypatch):
+    store = VersionStore(project / "out/file")
+    export("saved", "out/file", precision="bfloat16")
+    store.rollback()
+    store.prune(1)
+    assert plan_file().status == "unchanged"
+    upgrade(monkeypatch)
+    assert plan_file(precision="bfloat16", max_error=0.5).status == "held"
+    assert plan_file(precision="bfloat16", keep_float32="weight").status == "planned"
+    assert plan_file(precision="float16").status == "planned"
+    assert plan_file().status == "planned"
+
+
+def test_where_a_model_is_served_changes_only_models_config(project):
+    def listed(top, more=""):
+        entry = f"{{name: file, source: saved, samples: rows.jsonl, {more}}}"
+        write(project, {"c.yaml": f"output: out\n{top}\nexports: [{entry}]"})
+        assert [result.status for result in run("c.yaml")] == ["unchanged"]
+        return [entry.base_path for entry in models_in("out/models.config").values()]
+
+    assert listed("") == [f"{project}/out/file"]
+    assert listed("served_from: /models/") == ["/models/file"]
+
+
+@pytest.mark.parametrize("folder", ["shop[eu]", "job[1]/shop", "a[b/c]"])
+def test_a_folder_that_tensorflow_takes_for_a_pattern_is_refused(project, folder):
+    with pytest.raises(Refused, match="as a pattern"):
+        export("saved", folder)
+    assert not (project / folder).exists()
+
+
+def test_a_training_format_over_served_versions_is_refused_before_any_work():
+    with pytest.raises(Refused, match="a folder of their own"):
+        plan_file(format="checkpoint")
 
 
 def test_a_hold_outlasts_libraries_that_trace_another_graph(monkeypatch):

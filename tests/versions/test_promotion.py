@@ -104,3 +104,17 @@ def test_a_new_version_says_when_stable_stays_behind(disk):
     disk.publish("a")
     disk.configure(labelled(stable=1) + " model_version_policy { all {} }")
     assert "not served as stable" in disk.store.warnings_for(disk.publish("b"))[0]
+
+
+def test_a_new_version_says_when_it_pushes_a_labelled_one_out(disk):
+    disk.publish("a")
+    disk.configure(labelled(blue=1))
+    assert "labelled blue" in disk.store.warnings_for(disk.publish("b"))[0]
+
+
+def test_a_rollback_says_when_the_canary_stays_on_what_was_rolled_back(disk):
+    disk.publish_each("ab")
+    disk.configure(labelled(old=1, canary=2) + " model_version_policy { all {} }")
+    (warning,) = disk.store.warnings_for(disk.store.rollback())
+    assert "version 2 as canary" in warning
+    assert "canary --to=3" in warning
