@@ -166,6 +166,7 @@ class Settings(Section):
     keep_versions: values.Count | None = Field(
         None, description="How many versions to keep after publishing. Default: all."
     )
+    served: bool = Field(True, description="List the model in the models.config that `run` writes.")
     timeout: values.Seconds | None = Field(None, description="Seconds that one export may take.")
     warmup: values.WarmupField = Field(
         True,
