@@ -4,15 +4,20 @@ import argparse
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from export_pipeline import storage
 from export_pipeline.cli import terminal
 from export_pipeline.config import paths
 from export_pipeline.config.fields import FunctionName
-from export_pipeline.isolation import run_in_child
-from export_pipeline.transforms.errors import UsageError
+from export_pipeline.isolation import ChildTimedOut, run_in_child
+from export_pipeline.transforms.errors import ExportError, UsageError
 
 HELP = "Show a model's signatures, weights, tables, assets and ops, and whether Serving can run it."
+
+# A larger model is only streamed, unless the user asks.
+_MOST_VALUES_LOADED = 50_000_000
+_MOST_SECONDS = 60
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +49,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the shape in which to look for regions",
     )
     parser.add_argument("--all", action="store_true", help="list every tensor, however many")
+    parser.add_argument(
+        "--load",
+        action="store_true",
+        default=None,
+        help="load a SavedModel as the server does, for its memory, a request that it accepts, "
+        "the answer and its time (default: up to 50 million weights). Off: --noload",
+    )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -61,11 +73,40 @@ def run(options: argparse.Namespace) -> int:
             options.tensor,
             regions,
         )
+        if not options.tensor:
+            document["why_not_loaded"] = _load(document, options.model, options.load)
     if options.json:
         terminal.print_json(document)
     else:
         print_inspection(document, everything=options.all, only_tensors=bool(options.tensor))
     return 0
+
+
+def _load(document: dict[str, Any], location: str, asked: bool | None) -> str | None:
+    """Adds what only the running model shows, or says why not. A crash costs nothing else."""
+    if not (document["tags"] and document["signatures"]):
+        return "Its export will show the answer, memory and latency."
+    values = sum(v["count"] for v in document["variables"] if v["role"] == "weight")
+    values += sum(constant["count"] for constant in document["constants"])
+    if asked is False or (not asked and values > _MOST_VALUES_LOADED):
+        return "--load tries the requests, and shows the answers, memory and latency."
+    try:
+        found = run_in_child(
+            "export_pipeline.inspection.requests:try_model",
+            location,
+            timeout=None if asked else _MOST_SECONDS,
+        )
+    except ChildTimedOut:
+        return f"It took over {_MOST_SECONDS} s; --load waits for as long as it takes."
+    except ExportError as error:
+        return str(error)
+    if problem := found.get("problem"):
+        document.update(servable=False, problems=document["problems"] or [problem])
+        return "It does not load."
+    document["memory_bytes"] = found["memory_bytes"]
+    for name, tried in found["signatures"].items():
+        document["signatures"][name] |= tried
+    return None
 
 
 def model_location(text: str) -> str:

@@ -41,10 +41,14 @@ def _servability(model: Json) -> None:
     line()
     if model["servable"]:
         line(literal("TensorFlow Serving can run it.", "green"))
-        return
-    line(literal("TensorFlow Serving cannot run it as it is.", "bold red"))
+    else:
+        line(literal("TensorFlow Serving cannot run it as it is.", "bold red"))
     for problem in model["problems"]:
         paragraph(literal(problem))
+    if model["memory_bytes"] is not None:
+        line(f"Memory after loading: {figures.size(model['memory_bytes'])}")
+    elif model["signatures"] and (why := model.get("why_not_loaded")):
+        line(literal(f"Not loaded, so the requests below are untried. {why}", "dim"))
 
 
 def _signature(name: str, signature: Json) -> None:
@@ -63,6 +67,9 @@ def _signature(name: str, signature: Json) -> None:
         line(literal(f"  {signature['curl']}", "cyan"))
     else:
         paragraph(literal(signature["why_no_curl"], "dim"))
+    if signature["answer"]:
+        line(literal(f"  {signature['answer']}"))
+        paragraph(literal(figures.exchange_note(signature), "dim"))
 
 
 def _tensors(title: str, tensors: Sequence[Json], everything: bool) -> None:

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from export_pipeline.inspection.contents import Contents, Stored
 from export_pipeline.inspection.opening import opened
-from export_pipeline.inspection.requests import curl_command, why_no_request
+from export_pipeline.inspection.requests import guessed_request
 from export_pipeline.inspection.serving import serving_problems
 from export_pipeline.inspection.sizes import sizes_by_precision
 from export_pipeline.inspection.tables import tables
@@ -40,6 +40,7 @@ def inspect_model(
             "bytes": sum(file.stat().st_size for file in contents.source.files),
             "servable": not problems,
             "problems": problems,
+            "memory_bytes": None,
             "signatures": {name: _signature(contents, name) for name in contents.signatures},
             "variables": [_variable(tensor, fitting[tensor.key], progress) for tensor in chosen],
             "constants": [] if patterns else _constants(contents),
@@ -125,7 +126,5 @@ def _constants(contents: Contents) -> list[dict[str, Any]]:
 
 
 def _signature(contents: Contents, name: str) -> dict[str, Any]:
-    signature = contents.signatures[name]
-    obstacle = why_no_request(signature["inputs"]) or why_no_request(signature["outputs"])
-    curl = None if obstacle else curl_command(contents, name)
-    return {**signature, "curl": curl, "why_no_curl": obstacle}
+    untried = {"answer": None, "varies": None, "latency": None}
+    return {**contents.signatures[name], **guessed_request(contents, name), **untried}

@@ -6,6 +6,8 @@ import tensorflow as tf
 
 from export_pipeline.inspection.contents import Contents
 from export_pipeline.transforms.passes import servable
+from export_pipeline.transforms.passes.hosts import gpu_needs
+from export_pipeline.transforms.passes.xla import compiled_functions, ops_for_xla, xla_advice
 from export_pipeline.transforms.savedmodel.model import SERVE, SavedModel
 from export_pipeline.transforms.sources import keras_config
 
@@ -31,6 +33,13 @@ def _loading(contents: Contents, model: SavedModel) -> Iterator[str]:
             yield f"The asset {name!r} is missing. Copy the model again, whole."
     for device in filter(_is_elsewhere, contents.devices):
         yield f"It is pinned to {device}, which no server has. An export clears the pins."
+    yield from gpu_needs(model, model.signatures)
+    yield from (xla_advice(*need) for need in ops_for_xla(model).items())
+    if compiled_functions(model.program, model.reach()) and not ops_for_xla(model):
+        yield (
+            "It is marked for XLA, which the stock server has off. An export removes the marks; "
+            "or start the server with --xla_cpu_compilation_enabled=true."
+        )
 
 
 def _is_elsewhere(device: str) -> bool:

@@ -66,6 +66,13 @@ def latency_note(timed: Mapping[str, Any]) -> str:
     return f"{timed['result_ms'] / timed['source_ms']:.2f}× the source's {before}"
 
 
+def exchange_note(tried: Mapping[str, Any]) -> str:
+    """What to know about a signature's answer, from the hand-over."""
+    timed = tried.get("latency")
+    time = f"Latency {milliseconds(timed['ms'], timed['range'])} on this host." if timed else ""
+    return f"{time} {'The answer changes from one request to the next.' * tried['varies']}".strip()
+
+
 def tensor_change(weight: Mapping[str, Any]) -> str:
     """In a few words, what happened to one entry of a diff's `weights`."""
     old, new = weight["a"], weight["b"]

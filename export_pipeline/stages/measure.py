@@ -1,14 +1,19 @@
 """The measure stage: figures that only the report shows. It reads the weights twice more."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from export_pipeline.stages.handover import hand_over
 from export_pipeline.stages.port import port_of
+from export_pipeline.stages.serving import server_setup
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.checkpoint.statistics import Chunks, histogram, stream_statistics
+from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.precision.survey import for_each, relative_error
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.weights.inventory import inventory
@@ -19,10 +24,19 @@ _MOST_BINS = 48
 
 
 def measure(work: Work, folder: Path) -> Work:
-    """Notes `figures`: each tensor's name and error, and histograms of the largest tensors."""
+    """Notes `figures`: the hand-over, each tensor's name and error, and the largest histograms."""
+    figures = {}
+    if work.result and work.notes.get("gate", {}).get("loaders") and not work.settings.to_train_on:
+        with contextlib.suppress(ExportError):
+            setup = replace(server_setup(work.settings), xla=True, batching=False)
+            figures["handover"] = hand_over(SavedModel(work.result), work.settings.name, setup)
+    return work.with_notes(figures=figures | _tensor_figures(work))
+
+
+def _tensor_figures(work: Work) -> dict[str, Any]:
     planned = work.notes.get("plan", {}).get("tensors")
     if not (planned and work.reference and work.result):
-        return work
+        return {}
     # The port's own draft also has the values of the constants that it turned into weights.
     draft = port_of(work).prepare()[0].draft
     source, result = draft.model.checkpoint, SavedModel(work.result).checkpoint
@@ -40,9 +54,7 @@ def measure(work: Work, folder: Path) -> Work:
     largest = sorted(sizes, key=lambda key: -sizes[key])[:_MOST_HISTOGRAMS]
     histograms = (_histogram(names[key], functools.partial(draft.chunks, key)) for key in largest)
     errors = {key: errors[key] for key in sizes}
-    return work.with_notes(
-        figures={"names": names, "errors": errors, "histograms": list(filter(None, histograms))}
-    )
+    return {"names": names, "errors": errors, "histograms": list(filter(None, histograms))}
 
 
 def _histogram(name: str, chunks: Callable[[], Chunks]) -> dict[str, Any] | None:

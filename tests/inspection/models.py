@@ -58,7 +58,8 @@ def save_scorer(folder, **knobs):
 
 def save_function(folder, function, *specs, name="serving_default", **state):
     module = tf.Module()
-    vars(module).update(state)
+    for key, value in state.items():
+        setattr(module, key, value)
     module.serve = tf.function(function, input_signature=specs)
     return save(module, folder, name)
 

@@ -49,6 +49,19 @@ def test_inspect_prints_valid_json(changed, in_process):
     assert kernel["regions"]["[1]"]["variance"] == pytest.approx(KERNEL[2:].var())
 
 
+def test_inspect_loads_the_model_for_its_memory_and_its_answer(tmp_path, in_process):
+    table = tf.Variable(tf.fill([4000, 4000], 0.5))
+    spec = tf.TensorSpec([None], tf.int32, name="id")
+    folder = save_function(tmp_path / "m", lambda i: tf.gather(table, i)[:, 0], spec, table=table)
+    found = strict_json(in_process("inspect", folder, "--json", expect=0).stdout)
+    assert 64e6 < found["memory_bytes"] < 96e6
+    assert found["signatures"]["serving_default"]["answer"] == '{"outputs": [0.5]}'
+    print_inspection(found, everything=False, only_tensors=False)
+    shown = in_process("inspect", folder, "--noload", expect=0).stdout
+    for words in ("Memory after loading", '{"outputs": [0.5]}', " ms (", "are untried"):
+        assert shown.count(words) == 1
+
+
 def test_diff_exits_0_1_or_2(scorer, changed, tmp_path, in_process):
     assert "The same" in in_process("diff", scorer, scorer, expect=0).stdout
     done = command("diff", scorer, changed, "--json", f"--report={tmp_path}/d.html", expect=1)

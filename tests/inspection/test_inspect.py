@@ -1,8 +1,5 @@
-import base64
 import csv
-import json
 import shutil
-import subprocess
 import tracemalloc
 from pathlib import Path
 
@@ -185,47 +182,6 @@ def test_a_flipped_bit_is_an_error(scorer, tmp_path):
     shard.write_bytes(content)
     with pytest.raises(ExportError, match="checksum"):
         inspect_model(str(tmp_path / "copy"))
-
-
-def pasted(command, folder):
-    """What curl is given when the command is pasted into a shell: the URL and the body."""
-    curl = 'curl() { echo "$1"; if [ "$3" = @- ]; then cat; else printf %s "$3"; fi; }\n'
-    done = subprocess.run(["sh", "-c", curl + command], cwd=folder, capture_output=True, check=True)
-    url, _, body = done.stdout.decode().partition("\n")
-    return url, json.loads(body)
-
-
-@pytest.mark.parametrize("width", [2, 500])
-def test_the_request_is_safe_to_paste(tmp_path, width):
-    name = "a'; touch x; '$(touch x)`touch x`\"\\\n\x1b[2J!😀"
-    folder = tmp_path / "$(touch x) it's" / "7"
-    specs = tf.TensorSpec([None, 3, width], name="x"), tf.TensorSpec([], tf.bool, name="on")
-    save_function(folder, lambda x, on: tf.where(on, x, 1.0), *specs, name=name)
-    command = inspect_model(str(folder.parent))["signatures"][name]["curl"]
-    url, body = pasted(command, tmp_path)
-    assert url == "http://localhost:8501/v1/models/%24%28touch%20x%29%20it%27s:predict"
-    assert body == {"signature_name": name, "inputs": {"on": False, "x": [[[0] * width] * 3]}}
-    assert command.isprintable()
-    assert not (tmp_path / "x").exists()
-
-
-def test_the_request_for_examples_is_one_that_the_model_takes(tmp_path):
-    features = {
-        "age": tf.io.FixedLenFeature([2], tf.int64),
-        "town": tf.io.FixedLenFeature([], "string"),
-    }
-    spec = tf.TensorSpec([None], tf.string, name="examples")
-    folder = save_function(tmp_path / "m", lambda rows: tf.io.parse_example(rows, features), spec)
-    _, body = pasted(inspect_model(folder)["signatures"]["serving_default"]["curl"], tmp_path)
-    rows = [base64.b64decode(row["b64"]) for row in body["inputs"]["examples"]]
-    assert tf.io.parse_example(rows, features)["age"].numpy().tolist() == [[0, 0]]
-
-
-def test_no_request_is_offered_for_what_rest_cannot_carry(tmp_path):
-    folder = save_function(tmp_path / "m", tf.negative, tf.TensorSpec([1], tf.float16, name="x"))
-    signature = inspect_model(folder)["signatures"]["serving_default"]
-    assert signature["curl"] is None
-    assert "float16" in signature["why_no_curl"]
 
 
 @pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public models are not beside the repository")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import tensorflow as tf
 from google.protobuf.message import DecodeError
+from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 from export_pipeline.transforms.errors import brief
 from export_pipeline.transforms.runtime import logs
@@ -27,22 +28,27 @@ def write_warmup(folder: Path, requests: Mapping[str, Arrays]) -> None:
 def read_warmup(folder: Path) -> dict[str, Arrays]:
     """What `write_warmup` stored."""
     with _reading():
-        records = logs.read_logs(folder / WARMUP_FILE, _MOST_RECORDS)
-        requests = (record.predict_log.request for record in records)
+        requests = (record.predict_log.request for record in _records(folder))
         return {one.model_spec.signature_name: logs.arrays_in(one.inputs) for one in requests}
 
 
 def replay_warmup(served: ServedModel) -> list[str]:
     """Returns the signatures that it warms. Raises `LoaderError` if it would stop the load."""
     with _reading():
-        records = logs.read_logs(served.model.folder / WARMUP_FILE, _MOST_RECORDS + 1)
-        if len(records) > _MOST_RECORDS:
-            raise LoaderError(f"Serving takes at most {_MOST_RECORDS} of them")
+        records = _records(served.model.folder)
         return sorted({signature for record in records for signature in served.replay(record)})
 
 
 def remove_warmup(folder: Path) -> None:
     (folder / WARMUP_FILE).unlink(missing_ok=True)
+
+
+def _records(folder: Path) -> list[PredictionLog]:
+    file = folder / WARMUP_FILE
+    records = logs.read_logs(file, _MOST_RECORDS + 1) if file.exists() else []
+    if len(records) > _MOST_RECORDS:
+        raise LoaderError(f"Serving takes at most {_MOST_RECORDS} of them")
+    return records
 
 
 @contextlib.contextmanager

@@ -51,17 +51,17 @@ def _shapings(inputs: dict[str, Endpoint], like: Arrays | None) -> Iterator[dict
             name: one._replace(shape=one.shape and (1, *one.shape[1:]))
             for name, one in shaped.items()
         }
-    if shaped != inputs and not _has_indices(inputs):
+    if shaped != inputs and not has_indices(inputs):
         yield shaped
     yield inputs
 
 
 def _takes_rows(inputs: Mapping[str, Endpoint]) -> bool:
     is_open = all(one.shape is None or one.shape[:1] == (None,) for one in inputs.values())
-    return is_open and not _has_indices(inputs)
+    return is_open and not has_indices(inputs)
 
 
-def _has_indices(inputs: Mapping[str, Endpoint]) -> bool:
+def has_indices(inputs: Mapping[str, Endpoint]) -> bool:
     """Whether some inputs are the parts of a sparse or ragged tensor, whose sizes go together."""
     likeliest = layouts(inputs)[0]
     return bool(likeliest.sparse or likeliest.ragged)
