@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import tensorflow as tf
+
 _FUNCTION_LOADERS = {"keras": "python_utils", "tf_keras": "generic_utils"}
 
 
@@ -55,6 +57,29 @@ def whole_hdf5_config() -> contextlib.AbstractContextManager[None]:
         return item if isinstance(item, dict) and "config" in item else decode(item)
 
     return replaced(utils, "_decode_helper", decode_old)
+
+
+def open_time_axes() -> contextlib.AbstractContextManager[None]:
+    """Where the length is open, Keras 3's TimeDistributed takes as many steps as there are rows."""
+    wrapper = importlib.import_module("keras.src.layers.rnn.time_distributed").TimeDistributed
+    original = wrapper.call
+
+    def fold(steps: tf.Tensor) -> tf.Tensor:
+        sizes = tf.shape(steps)
+        rows = tf.reshape(steps, tf.concat([[sizes[0] * sizes[1]], sizes[2:]], 0))
+        return tf.ensure_shape(rows, [None, *steps.shape[2:]])
+
+    def call(self: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+        if not isinstance(inputs, tf.Tensor) or inputs.shape[1] is not None:
+            return original(self, inputs, training, mask)
+        given = {"training": training} if self.layer._call_has_training_arg else {}
+        if self.layer._call_has_mask_arg and mask is not None:
+            given["mask"] = fold(mask)
+        rows = self.layer.call(fold(inputs), **given)
+        steps = tf.reshape(rows, tf.concat([tf.shape(inputs)[:2], tf.shape(rows)[1:]], 0))
+        return tf.ensure_shape(steps, inputs.shape[:2].concatenate(rows.shape[1:]))
+
+    return replaced(wrapper, "call", call)
 
 
 def saved_vocabulary_size(layer: Any) -> int | None:

@@ -7,6 +7,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe as pywrap_tfe
 from tensorflow.python.eager import context as context
+from tensorflow.python.eager.lift_to_graph import UnliftableError as UnliftableError
+from tensorflow.python.eager.lift_to_graph import lift_to_graph as lift_to_graph
 from tensorflow.python.framework import constant_op as constant_op
 from tensorflow.python.framework import kernels
 from tensorflow.python.framework import op_def_registry as op_def_registry

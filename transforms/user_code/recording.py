@@ -1,5 +1,6 @@
 """Holds on to what users' code makes and then lets go of, although its functions still use it.
 
+Meanwhile, what TensorFlow or Keras cannot trace as it is gets mended.
 The hooks are process-wide, so the first thread in sets them and the last one out removes them.
 Each thread has a recording of its own.
 """
@@ -13,7 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from export_pipeline.transforms.compat import tf_private
+from export_pipeline.transforms.compat import keras_hooks, late_variables, tf_private
 
 
 @dataclass
@@ -43,6 +44,8 @@ def recording(module: tf.Module | None = None) -> Iterator[Recording]:
         stack.callback(_thread.recordings.pop)
         stack.enter_context(_tensorflow_hooks.held())
         stack.enter_context(tf.variable_creator_scope(note_variable))
+        if "keras" in sys.modules:
+            stack.enter_context(_keras_hook.held())
         if module is not None and _transform("annotators"):
             stack.enter_context(_transform_hook.held())
             stack.enter_context(_exporting(module))
@@ -103,12 +106,14 @@ def _hook_tensorflow() -> Iterator[None]:
             record.instances[id(instance)] = instance
         return bind(method, instance, owner)
 
+    initialize = function._initialize_uninitialized_variables
+    function._initialize_uninitialized_variables = late_variables.with_captures(initialize)
     function.__get__ = bind_and_hold
     resource._RESOURCE_TRACKER_STACK.append(tracker)
     try:
         yield
     finally:
-        function.__get__ = bind
+        function.__get__, function._initialize_uninitialized_variables = bind, initialize
         stack = resource._RESOURCE_TRACKER_STACK  # Another tracker's scope may have swapped it.
         stack[:] = [other for other in stack if other is not tracker]
 
@@ -146,3 +151,4 @@ def _transform(name: str) -> Any:
 
 _thread = _Thread()
 _tensorflow_hooks, _transform_hook = _Shared(_hook_tensorflow), _Shared(_hook_transform)
+_keras_hook = _Shared(keras_hooks.open_time_axes)
