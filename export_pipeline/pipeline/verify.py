@@ -27,9 +27,11 @@ def verify_models(source: str, result: str, keys: dict[str, Any]) -> Work:
         checked, settings = _fetched(checked, scratch), _fetched(settings, scratch)
         folder = _on_disk(checked) or _traced(checked, scratch).traced
         recorded = _recorded(folder)
-        # An earlier version of the same export has had its signatures renamed already.
-        if _recorded(_on_disk(settings)).get("signatures") == recorded.get("signatures"):
-            recorded.pop("signatures", None)
+        # An earlier version of the same export has had its renamings made already.
+        earlier = _recorded(_on_disk(settings))
+        for key in ("signatures", "output_names"):
+            if earlier.get(key) == recorded.get(key):
+                recorded.pop(key, None)
         completed = _settings(source, recorded | keys)
         settings = settings.model_copy(update={key: getattr(completed, key) for key in recorded})
         work = replace(_traced(settings, scratch), result=folder)
@@ -60,6 +62,9 @@ def _recorded(version: Path | None) -> dict[str, Any]:
     """What one of our versions knows and its files do not: renamings, its server, and `auto`."""
     if not (manifest := version and manifest_in(version)):
         return {}
-    known = {key: manifest.settings.get(key) for key in ("signatures", "device", "server")}
+    known = {
+        key: manifest.settings.get(key)
+        for key in ("signatures", "output_names", "device", "server")
+    }
     known["precision"] = "auto" if manifest.precision == "auto" else None
     return {key: value for key, value in known.items() if value}

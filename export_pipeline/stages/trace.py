@@ -8,14 +8,18 @@ from typing import Any
 from export_pipeline.config.fields import FunctionName, InMemory
 from export_pipeline.reads.watch import Watch
 from export_pipeline.stages import formats
+from export_pipeline.stages.keras_check import check_keras_models
 from export_pipeline.stages.loading import load_source
 from export_pipeline.stages.weights import digests_after_steps
 from export_pipeline.stages.work import SourceNotes, Work
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.gate.live import record_live_answers
+from export_pipeline.transforms.gate.live import LiveAnswers, record_live_answers
 from export_pipeline.transforms.live.snapshot import captured_by, preserving
+from export_pipeline.transforms.passes.strip import drop_summaries
 from export_pipeline.transforms.runtime.effects import changes_state
 from export_pipeline.transforms.savedmodel.model import SavedModel
+from export_pipeline.transforms.savedmodel.output_names import rename_outputs
+from export_pipeline.transforms.savedmodel.writing import write_with_links
 from export_pipeline.transforms.sources.detect import detect
 from export_pipeline.transforms.sources.source import LiveSource, renamings
 from export_pipeline.transforms.tracing.digest import digests
@@ -42,7 +46,18 @@ def trace(work: Work, folder: Path) -> Work:
     else:
         signatures = settings.model_dump(include={"signatures"})["signatures"]
         traced = source.to_saved_model(folder / "traced", signatures)
+        if settings.output_names or settings.strip_control_dependencies:
+            return _edited(work, SavedModel(traced), folder / "edited")
     return replace(work, traced=traced, reference=traced)
+
+
+def _edited(work: Work, model: SavedModel, folder: Path) -> Work:
+    """As tracing does for a live source: the gate needs the new names, and can open no writer."""
+    settings, traced = work.settings, model.folder
+    stripped = drop_summaries(model.program) if settings.strip_control_dependencies else []
+    if (settings.output_names and rename_outputs(model, settings.output_names)) or stripped:
+        write_with_links(model, traced := folder)
+    return replace(work, traced=traced, reference=traced).with_notes(stripped=stripped)
 
 
 def _from_live(work: Work, folder: Path, kind: str) -> Work:
@@ -59,6 +74,8 @@ def _from_live(work: Work, folder: Path, kind: str) -> Work:
             renamings(settings.signatures, settings.source),
             device=settings.device,
             keep_gradients=any(step.finetune for step in settings.weights),
+            output_names=settings.output_names,
+            strip_summaries=settings.strip_control_dependencies,
         )
     if watch:
         work = work.with_notes(files_read=watch.reads(traced.asset_paths))
@@ -67,7 +84,9 @@ def _from_live(work: Work, folder: Path, kind: str) -> Work:
     if kind == "builder" and not is_callers:
         source["modules"] = local_modules()
     work = replace(work, traced=traced.model.folder, reference=traced.model.folder)
-    work = work.with_notes(*traced.warnings, source=source, tracked=traced.tracked)
+    work = work.with_notes(
+        *traced.warnings, source=source, tracked=traced.tracked, stripped=traced.stripped
+    )
     if settings.weights or settings.to_train_on:
         work = formats.keep_training_state(work, folder, built)
     if kind == "builder":
@@ -87,6 +106,8 @@ def _from_live(work: Work, folder: Path, kind: str) -> Work:
             file,
             settings.encoding,
         )
+    if any(function.keras for function in traced.functions.values()):
+        check_keras_models(settings, traced, LiveAnswers(answers).calls if answers else [])
     return replace(work, live_answers=answers)
 
 

@@ -1,5 +1,6 @@
 """Keras 3's and Keras 2's objects and private attributes, without importing either."""
 
+import sys
 from typing import Any
 
 
@@ -9,6 +10,12 @@ def is_keras(value: Any, class_name: str) -> bool:
         cls.__name__ == class_name and cls.__module__.partition(".")[0] in ("keras", "tf_keras")
         for cls in type(value).__mro__
     )
+
+
+def library_of(model: Any) -> Any:
+    """The Keras that a model is from."""
+    roots = (cls.__module__.partition(".")[0] for cls in type(model).__mro__)
+    return sys.modules[next(root for root in roots if root in ("keras", "tf_keras"))]
 
 
 def all_layers(model: Any) -> list[Any]:

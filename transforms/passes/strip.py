@@ -27,6 +27,11 @@ from export_pipeline.transforms.traversal import reachable
 Dropped = dict[str, Any]
 """`kind` (assert, print or write), `op`, `node`, `function`, and a `detail` for people."""
 
+SUMMARY_OPS = frozenset(
+    {f"Write{kind}Summary" for kind in ("", "Scalar", "Histogram", "Image", "Audio", "Graph")}
+    | {"WriteRawProtoSummary", "ImportEvent", "FlushSummaryWriter", "CloseSummaryWriter"}
+    | {"CreateSummaryFileWriter", "CreateSummaryDbWriter"}
+)
 _DETAIL_LENGTH = 120
 
 
@@ -37,6 +42,20 @@ def strip_control_dependencies(model: SavedModel) -> list[Dropped]:
     roots = [*model.init_nodes, model.restore_op, *model.collection(TABLE_INITIALIZERS)]
     loading = program.reach(roots)
     return strip(program, model.reach(), [Place(program.top, ref) for ref in tensors], loading)
+
+
+def drop_summaries(program: Program) -> list[Dropped]:
+    """Nothing can read a summary back, so these go even from loading, with their folder's name."""
+    dropped = []
+    for body, node in [(b, n) for b, n in program.nodes() if n.op in SUMMARY_OPS]:
+        where = {"op": node.op, "node": node.name, "function": body.name or None}
+        dropped.append({"kind": "write", **where, "detail": "a summary"})
+        folder = body.nodes.get(body.input(node, 1).node) if "Create" in node.op else None
+        if folder and folder.op == "Const" and len(body.consumers(folder)) == 1:
+            folder.attr["value"].tensor.string_val[:] = [b""]
+        body.set_inputs(node, [])
+        body.set_op(node, "NoOp")
+    return dropped
 
 
 def strip(

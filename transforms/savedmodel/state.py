@@ -1,6 +1,7 @@
 """Which stored tensors serving reads, and where the restore op puts each."""
 
 import collections
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import tensorflow as tf
@@ -98,17 +99,23 @@ def _add_overlooked(model: SavedModel, state: StoredState, restored: set[str]) -
 
     `tf.saved_model.save` of a Keras 3 model restores into copies that no signature reads.
     """
-    objects, top = Objects(model), model.program.top
-    keys = {node_id: key for key, node_id in objects.variables().items()}
+    keys = {node_id: key for key, node_id in Objects(model).variables().items()}
+    for node, node_id in captured_objects(model):
+        if node_id in keys and node not in restored:
+            restored.add(node)
+            state.variables.setdefault(keys[node_id], []).append(Variable(node))
+
+
+def captured_objects(model: SavedModel) -> Iterator[tuple[str, int]]:
+    """Each variable node that serving hands a function, with the object that Python hands it."""
+    top = model.program.top
     for name in sorted(model.serving_reach().top):
         for call in model.program.calls(top, top.nodes[name]):
-            saved = objects.graph.concrete_functions.get(call.callee.name)
+            saved = model.meta_graph.object_graph_def.concrete_functions.get(call.callee.name)
             captures = reversed(saved.bound_inputs if saved else [])
             for ref, node_id in zip(reversed(top.inputs(call.node)), captures, strict=False):
-                is_variable = top.nodes[ref.node].op in VARIABLES
-                if is_variable and node_id in keys and ref.node not in restored:
-                    restored.add(ref.node)
-                    state.variables.setdefault(keys[node_id], []).append(Variable(ref.node))
+                if top.nodes[ref.node].op in VARIABLES:
+                    yield ref.node, node_id
 
 
 def _fits(model: SavedModel, key: str, variables: list[Variable]) -> bool:

@@ -1,5 +1,6 @@
 """Writing all of a SavedModel but its checkpoint."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -26,6 +27,21 @@ def write_model(model: SavedModel, target: Path) -> None:
     for name in ("assets", "assets.extra"):
         copy_folder(model.folder / name, target / name)
     tf_private.fingerprinting_utils.write_fingerprint(str(target))
+
+
+def write_with_links(model: SavedModel, target: Path) -> None:
+    """Writes a model whose weights have not changed. It is for staging, as it holds links."""
+    (target / "variables").mkdir(parents=True)
+    for file in model.folder.glob("variables/variables.*"):
+        link_file(file, target / "variables" / file.name)
+    write_model(model, target)
+
+
+def link_file(file: Path, link: Path) -> None:
+    try:
+        link.symlink_to(os.path.realpath(file))
+    except OSError:
+        shutil.copyfile(file, link)
 
 
 def copy_folder(source: Path, target: Path) -> None:

@@ -1,7 +1,5 @@
 """Makes a SavedModel of a TF1 checkpoint and its `.meta` graph. No weight is read or copied."""
 
-import os
-import shutil
 from pathlib import Path
 
 import tensorflow as tf
@@ -22,6 +20,7 @@ from export_pipeline.transforms.savedmodel.model import (
     SERVE,
     TABLE_INITIALIZERS,
 )
+from export_pipeline.transforms.savedmodel.writing import link_file
 from export_pipeline.transforms.sources.source import Signatures, Source
 from export_pipeline.transforms.text import suggestion
 from export_pipeline.transforms.traversal import reachable
@@ -59,7 +58,7 @@ def saved_model_from_meta(source: Source, signatures: Signatures, folder: Path) 
     (folder / CHECKPOINT).parent.mkdir(parents=True)
     for part in source.files:
         if part != file:
-            _link(part, Path(f"{folder / CHECKPOINT}{part.suffix}"))
+            link_file(part, Path(f"{folder / CHECKPOINT}{part.suffix}"))
     (folder / "saved_model.pb").write_bytes(proto.SerializeToString(deterministic=True))
 
 
@@ -183,10 +182,3 @@ def _keep_only(program: Program, serving: set[str]) -> None:
     top.remove(top.nodes.keys() - kept.top)
     program.remove_functions(program.functions.keys() - kept.functions)
     meta_graph.meta_info_def.ClearField("stripped_op_list")
-
-
-def _link(file: Path, link: Path) -> None:
-    try:
-        link.symlink_to(os.path.realpath(file))
-    except OSError:
-        shutil.copyfile(file, link)

@@ -3,19 +3,26 @@
 import inspect
 import itertools
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
 
 from export_pipeline.transforms.compat.keras_types import is_keras
-from export_pipeline.transforms.compat.tf_private import argument_keywords, call_flat
+from export_pipeline.transforms.compat.tf_private import (
+    UnliftableError,
+    argument_keywords,
+    call_flat,
+)
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.savedmodel.output_names import needs_layers, new_names
 from export_pipeline.transforms.text import suggestion
 from export_pipeline.transforms.tracing import keras_models, naming
 from export_pipeline.transforms.user_code.functions import users_code
+from export_pipeline.transforms.user_code.recording import recording
 
 DEFAULT = "serving_default"
+CALL_IT_ONCE = "Call the function once, on a real input, before you hand it over."
 
 _Function = tf.types.experimental.PolymorphicFunction
 _Concrete = tf.types.experimental.ConcreteFunction
@@ -33,6 +40,7 @@ class TracedSignature:
     inputs: dict[str, tf.TensorSpec]
     outputs: list[str]
     warnings: tuple[str, ...] = ()
+    keras: keras_models.KerasCall | None = None
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, tf.Tensor]:
         """Runs the user's own function, on the user's own state."""
@@ -48,9 +56,27 @@ def trace_endpoints(built: Any, signatures: Mapping[str, str] | None) -> dict[st
         signatures = {name: name for name in offered}
     check_selection(signatures, offered)
     traced: dict[str, TracedSignature] = {}
-    for new, old in signatures.items():
-        traced[old] = traced.get(old) or _trace(offered[old], f"Signature {new!r}")
+    with recording():
+        for new, old in signatures.items():
+            traced[old] = traced.get(old) or _trace(offered[old], f"Signature {new!r}")
     return {new: traced[old] for new, old in signatures.items()}
+
+
+def with_output_names(
+    traced: dict[str, TracedSignature], wanted: str | Mapping[str, str]
+) -> dict[str, TracedSignature]:
+    """`wanted` is the key `output_names`."""
+    if isinstance(wanted, Mapping):
+        renamed = new_names(wanted, {name: each.outputs for name, each in traced.items()})
+        return {name: replace(traced[name], outputs=[*renamed[name].values()]) for name in traced}
+    changed = {}
+    for name, each in traced.items():
+        outputs = each.concrete.structured_outputs
+        if each.keras and (names := keras_models.layer_names(each.keras.model, outputs, name)):
+            changed[name] = replace(each, outputs=names)
+    if not changed:
+        raise needs_layers()
+    return traced | changed
 
 
 def check_selection(signatures: Mapping[str, str], offered: Collection[str]) -> None:
@@ -82,7 +108,13 @@ def concrete_of(function: Any, what: str) -> Any:
     with users_code(f"{what} could not be traced. It"):
         if function.input_signature is None and len(loaded := _loaded_traces(function)) == 1:
             return loaded[0]
-        return function.get_concrete_function()
+        try:
+            return function.get_concrete_function()
+        except UnliftableError:
+            raise ExportError(
+                f"{what} makes a variable from its first input, so that has no value yet. "
+                + CALL_IT_ONCE
+            ) from None
 
 
 def _offered(built: Any, choosing: bool) -> dict[str, Any]:
@@ -136,10 +168,9 @@ def _methods(holder: Any) -> dict[str, Any]:
 
 def _trace(source: Any, what: str) -> TracedSignature:
     if is_keras(source, "Model"):
-        concrete, inputs, warnings = keras_models.trace(source, what)
-        return TracedSignature(
-            concrete, inputs, naming.output_names(concrete.structured_outputs, what), warnings
-        )
+        concrete, inputs, warnings, call = keras_models.trace(source, what)
+        outputs = naming.output_names(concrete.structured_outputs, what)
+        return TracedSignature(concrete, inputs, outputs, warnings, call)
     if isinstance(source, tf.Module) and not isinstance(source, _Function):
         (source, *_) = _offered(source, choosing=False).values()
     concrete = concrete_of(source, what)

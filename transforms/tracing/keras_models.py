@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -16,10 +16,30 @@ from export_pipeline.transforms.user_code.functions import users_code
 _GENERATED_NAME = re.compile(r"(input_layer|input|keras_tensor)(_\d+)?")
 
 
+class KerasCall(NamedTuple):
+    """How a model is called for inference."""
+
+    model: Any
+    step: Callable[..., Any]
+    specs: list[Any]
+    """A nest for each of `step`'s arguments."""
+    is_guessed: bool
+
+    def predict(self, flat: list[Any], eagerly: bool) -> list[Any]:
+        """Answers as `predict` does to a first batch: by a function for these very shapes."""
+        tensors = [*map(tf.convert_to_tensor, flat)]
+        values = tf.nest.pack_sequence_as(self.specs, tensors, expand_composites=True)
+        is_eager = eagerly or getattr(self.model, "run_eagerly", False)
+        with tf.summary.record_if(False):
+            outputs = (self.step if is_eager else tf.function(self.step))(*values)
+        return [x for x in tf.nest.flatten(outputs, expand_composites=True) if x is not None]
+
+
 class TracedModel(NamedTuple):
     concrete: Any
     inputs: dict[str, tf.TensorSpec]
     warnings: tuple[str, ...]
+    call: KerasCall
 
 
 class _Inputs(NamedTuple):
@@ -33,25 +53,42 @@ def trace(model: Any, what: str) -> TracedModel:
     """Traces the model with `training=False`, on the inputs that it was built for."""
     failures = []
     for inputs in _candidates(model, what):
+        step, nests = _step(model, list(inputs.arguments)[1:]), list(inputs.arguments.values())
         try:
             with users_code(f"{what} could not be traced. The model"):
-                concrete = _concrete(model, inputs.arguments)
+                concrete = tf.function(step, input_signature=nests).get_concrete_function()
         except ExportError as error:
             failures.append(error)
         else:
             specs = naming.input_specs(inputs.arguments, what, inputs.names)
-            return TracedModel(concrete, specs, inputs.warnings)
+            call = KerasCall(model, step, nests, is_guessed=bool(inputs.warnings))
+            return TracedModel(concrete, specs, inputs.warnings, call)
     raise failures[0]
 
 
-def _concrete(model: Any, arguments: dict[str, Any]) -> Any:
-    keywords = list(arguments)[1:]
+def layer_names(model: Any, outputs: Any, what: str) -> list[str] | None:
+    """The outputs' names in Keras 2's own SavedModel, where a dict keeps its keys."""
+    if isinstance(outputs, Mapping):
+        return naming.output_names(outputs, what)
+    heads, flat = getattr(model, "outputs", None) or [], tf.nest.flatten(outputs)
+    if len(heads) != len(flat):
+        return None
+    layers = [keras_types.layer_of(head).name for head in heads]
+    names = [f"{x}_{n}" if (n := layers[:at].count(x)) else x for at, x in enumerate(layers)]
+    pairs = zip(names, flat, strict=True)
+    return [part for name, value in pairs for part in naming.output_names({name: value}, what)]
 
-    @tf.function(input_signature=list(arguments.values()))
+
+def _step(model: Any, keywords: list[str]) -> Callable[..., Any]:
+    library = keras_types.library_of(model)
+    own_step = getattr(model.predict_step, "__func__", None) is not library.Model.predict_step
+
     def serve(*values: Any) -> Any:
+        if own_step and not keywords:
+            return model.predict_step(library.utils.pack_x_y_sample_weight(values[0]))
         return model(values[0], **dict(zip(keywords, values[1:], strict=False)), training=False)
 
-    return serve.get_concrete_function()
+    return serve
 
 
 def _candidates(model: Any, what: str) -> Iterator[_Inputs]:

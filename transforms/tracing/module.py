@@ -17,6 +17,7 @@ from export_pipeline.transforms.passes.strip import strip
 from export_pipeline.transforms.tracing.editable import Editable
 from export_pipeline.transforms.tracing.endpoints import concrete_of
 from export_pipeline.transforms.tracing.state import Bound, CapturedState
+from export_pipeline.transforms.tracing.summaries import without_summaries
 from export_pipeline.transforms.user_code.recording import Recording, recording
 
 _LISTS = (
@@ -48,9 +49,7 @@ def trace_and_update_module(
         raise ExportError(f"{name!r} is where the module lists its state. Choose another name.")
     with recording(module) as made:
         concrete = concrete_of(tf_function, what)
-    editable = Editable.of(concrete)
-    if strip_control_dependencies:
-        _strip(editable, what)
+    editable = _stripped(concrete, what) if strip_control_dependencies else Editable.of(concrete)
     with _updating, tf.init_scope():
         state = _state_of(module)
         bound = state.bind({what: editable})[what]
@@ -61,11 +60,14 @@ def trace_and_update_module(
     return concrete
 
 
-def _strip(editable: Editable, what: str) -> None:
+def _stripped(concrete: Any, what: str) -> Editable:
+    concrete, summaries = without_summaries(concrete)
+    editable = Editable.of(concrete)
     outputs = [Place(editable.root, ref) for ref in editable.root.returns]
-    for dropped in strip(editable.program, editable.reach, outputs):
+    for dropped in [*summaries, *strip(editable.program, editable.reach, outputs)]:
         tf.get_logger().info("%s: dropped the %s %s", what, dropped["kind"], dropped["node"])
         editable.edited = True
+    return editable
 
 
 def _state_of(module: tf.Module) -> CapturedState:

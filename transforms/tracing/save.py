@@ -4,19 +4,26 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
 from export_pipeline.transforms.passes.devices import place
+from export_pipeline.transforms.passes.strip import Dropped
 from export_pipeline.transforms.savedmodel.model import SavedModel
+from export_pipeline.transforms.savedmodel.output_names import OutputNames
 from export_pipeline.transforms.tracing import finishing
 from export_pipeline.transforms.tracing.editable import Editable
-from export_pipeline.transforms.tracing.endpoints import TracedSignature, trace_endpoints
+from export_pipeline.transforms.tracing.endpoints import (
+    TracedSignature,
+    trace_endpoints,
+    with_output_names,
+)
 from export_pipeline.transforms.tracing.skeleton import Skeleton
 from export_pipeline.transforms.tracing.state import Bound, CapturedState, refuse_unservable
+from export_pipeline.transforms.tracing.summaries import without_summaries
 from export_pipeline.transforms.user_code.functions import users_code
 from export_pipeline.transforms.user_code.recording import recording
 
@@ -36,6 +43,8 @@ class Traced:
 
     warnings: tuple[str, ...]
 
+    stripped: list[Dropped]
+
 
 def save_traced(
     built: Any,
@@ -44,14 +53,22 @@ def save_traced(
     *,
     device: str | None = None,
     keep_gradients: bool = False,
+    output_names: OutputNames = None,
+    strip_summaries: bool = False,
 ) -> Traced:
     """Writes a SavedModel into `folder`. No function of `built` is run.
 
-    `signatures` maps new names to those of `built`. `device` is the config's key. Custom
-    gradients matter only to training.
+    `signatures` maps new names to those of `built`. `device` and `output_names` are the config's
+    keys. Custom gradients matter only to training.
     """
     with recording(tf.Module()) as made:
         endpoints = trace_endpoints(built, signatures)
+    endpoints = with_output_names(endpoints, output_names) if output_names else endpoints
+    stripped: list[Dropped] = []
+    for name, endpoint in dict(endpoints).items() if strip_summaries else ():
+        concrete, dropped = without_summaries(endpoint.concrete)
+        endpoints[name] = replace(endpoint, concrete=concrete)
+        stripped += [each for each in dropped if each not in stripped]
     editables = {f"Signature {n!r}": Editable.of(e.concrete) for n, e in endpoints.items()}
     refuse_unservable(editables)
     state = CapturedState()
@@ -78,7 +95,8 @@ def save_traced(
     paths = list(dict.fromkeys(map(os.path.abspath, state.assets.by_path)))
     files = dict.fromkeys(asset.filename for asset in model.assets)
     warnings = tuple(dict.fromkeys(w for endpoint in endpoints.values() for w in endpoint.warnings))
-    return Traced(model, endpoints, skeleton.tracked | {"assets": list(files)}, paths, warnings)
+    tracked = skeleton.tracked | {"assets": list(files)}
+    return Traced(model, endpoints, tracked, paths, warnings, stripped)
 
 
 def _dense(function: Bound, endpoint: TracedSignature) -> Any:

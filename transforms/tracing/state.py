@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from export_pipeline.transforms.compat import resources, tf_private
+from export_pipeline.transforms.compat import late_variables, resources, tf_private
 from export_pipeline.transforms.compat.owners import owner_of
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.graph import ops
@@ -25,6 +25,7 @@ from export_pipeline.transforms.tracing.editable import (
     Supplier,
     remove_unused,
 )
+from export_pipeline.transforms.tracing.endpoints import CALL_IT_ONCE
 
 LARGE_CAPTURE_BYTES = 64 * 2**10
 """From this size on, a captured tensor of numbers becomes a variable."""
@@ -120,6 +121,8 @@ class CapturedState:
     def _track(self, handle: tf.Tensor, owner: Any, what: str) -> tf.Tensor:
         """Tracks a handle's owner or a stand-in for it, and returns the handle to use."""
         if isinstance(owner, tf.Variable):
+            if not late_variables.is_initialized(owner):
+                raise ExportError(f"{what} uses {owner.name}, which has no value. {CALL_IT_ONCE}")
             self.variables[id(handle)] = owner
             return handle
         kept = self._saveable(owner, what) if owner is not None else None
@@ -128,8 +131,9 @@ class CapturedState:
             return self._adopt(handle, kept, what)
         if kept is None:
             raise ExportError(
-                f"{what} uses state that cannot be saved, such as an iterator, a queue, a summary "
-                "writer, or a variable that was deleted. Use only variables, tables and assets."
+                f"{what} uses state that cannot be saved, such as an iterator, a queue or a "
+                "variable that was deleted. Use only variables, tables and assets. If it is a "
+                "summary writer, set `strip_control_dependencies: true`."
             )
         self.resources[id(handle)] = kept
         return handle

@@ -87,7 +87,14 @@ def reload_result(work: Work, folder: Path) -> Path | None:
     settings = work.settings
     if (built := FORMATS[settings.format].reload(work, work.result, folder)) is None:
         return None
-    save_traced(built, folder / "reloaded", renamings(settings.signatures, settings.source))
+    signatures = renamings(settings.signatures, settings.source)
+    save_traced(
+        built,
+        folder / "reloaded",
+        signatures,
+        output_names=settings.output_names,
+        strip_summaries=settings.strip_control_dependencies,
+    )
     return folder / "reloaded"
 
 
