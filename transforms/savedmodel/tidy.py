@@ -12,6 +12,7 @@ from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.graph.program import Program
 from export_pipeline.transforms.savedmodel.draft import Draft
 from export_pipeline.transforms.savedmodel.model import ASSET_COLLECTION, SERVE
+from export_pipeline.transforms.savedmodel.paths import forget_folders
 
 _VARIABLE_COLLECTIONS = ("variables", "trainable_variables", "local_variables", "model_variables")
 _SAVE_REFUSAL = b"A published model has no save op. Make a new Saver for its variables."
@@ -25,7 +26,7 @@ def tidy(draft: Draft, restores: Mapping[str, str]) -> None:
     _prune_library(draft)
     _list_ops(draft.program)
     meta_graph.meta_info_def.tags[:] = [SERVE]
-    meta_graph.graph_def.ClearField("debug_info")  # it holds the author's source paths
+    forget_folders(draft.model)
 
 
 def _write_saver(draft: Draft, restores: list[str]) -> None:
