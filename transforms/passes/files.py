@@ -49,6 +49,7 @@ UNCHECKABLE = frozenset(
     {"ReaderRead", "ReaderReadV2", "ReaderReadUpTo", "ReaderReadUpToV2", "DatasetFromGraph"}
     | {"SqlDataset", "ExperimentalSqlDataset", "CreateSummaryDbWriter", "DumpTensor"}
     | {"CalibrationStatisticsSaver", "DistributedSave", "RegisterDataset", "RegisterDatasetV2"}
+    | {"RpcClient", "RpcServer", *(f"DataServiceDataset{v}" for v in ("", "V2", "V3", "V4"))}
 )
 PATH_ATTRIBUTES = {
     "Skipgram": "filename",

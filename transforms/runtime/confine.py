@@ -150,7 +150,9 @@ def _own_files(model: SavedModel) -> set[Path]:
     """Of links, only those that the graph names are the model's."""
     names = {Path("assets", asset.filename) for asset in model.assets}
     names = {name for name in names if names.isdisjoint(name.parents)}
-    for folder, _, found in os.walk(model.folder / "assets"):
+    assets = model.folder / "assets"
+    is_own = assets.resolve().parent in (model.folder.resolve(), model.file.resolve().parent)
+    for folder, _, found in os.walk(assets) if is_own else ():
         plain = (Path(folder, name) for name in found if not Path(folder, name).is_symlink())
         paths = (path.relative_to(model.folder) for path in plain)
         names.update([path for path in paths if names.isdisjoint(path.parents)])

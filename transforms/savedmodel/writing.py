@@ -49,6 +49,7 @@ def copy_folder(source: Path, target: Path) -> None:
     for path in sorted(source.iterdir()) if source.is_dir() else ():
         target.mkdir(parents=True, exist_ok=True)
         if path.is_dir():
-            copy_folder(path, target / path.name)
-        else:
+            if not any(map(path.samefile, path.parents)):  # A link may lead in a circle.
+                copy_folder(path, target / path.name)
+        elif path.is_file():
             shutil.copyfile(path, target / path.name)
