@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from export_pipeline.transforms.redaction import may_quote_rows
+
 _OP_FAILURE = re.compile(r"^(.+)\n\s*\[\[\{\{node ", re.M)
 _RAISED = re.compile(r"^[\w.]*(?:Error|Exception): (.+(?:\n(?!\s*File \"|Traceback).+)*)", re.M)
 _NOISE = re.compile(
@@ -27,6 +29,13 @@ class UsageError(ExportError):
     """The command line or the config is wrong, and nothing was run. The exit code is 2."""
 
 
+def rewritten(what: object) -> Refused:
+    return Refused(
+        f"{what} was written to during the export, so the result could mix old and new. Run "
+        "again when it is complete, or export from a copy that nothing writes to."
+    )
+
+
 def brief(error: BaseException) -> str:
     """The cause of an error from TensorFlow, Keras, Beam or gRPC: one line, and no stack trace."""
     details = getattr(error, "details", None)  # gRPC's errors
@@ -39,4 +48,5 @@ def brief(error: BaseException) -> str:
         text = raised[1]  # Python prints a chain of exceptions from its start.
     # Keras wraps an error once for each level of the model, each time with the whole config.
     text = text.rpartition("Exception encountered: ")[2]
-    return " ".join(_NOISE.sub(" ", text).split())[:_LONGEST_CAUSE] or type(error).__name__
+    text = " ".join(_NOISE.sub(" ", text).split())[:_LONGEST_CAUSE]
+    return may_quote_rows(text) or type(error).__name__

@@ -2,11 +2,13 @@
 
 import argparse
 
+from export_pipeline import storage
 from export_pipeline.cli import terminal
 from export_pipeline.cli.inspect import model_location, refuse_missing
 from export_pipeline.config.flags import add_encoding_flag
 from export_pipeline.isolation import run_in_child
 from export_pipeline.transforms.errors import UsageError
+from export_pipeline.transforms.redaction import NOTING_QUOTES, Redaction
 
 HELP = "Show what differs between two models. Exit 0: nothing; 1: something; 2: trouble."
 
@@ -31,14 +33,17 @@ def run(options: argparse.Namespace) -> int:
     refuse_missing(options.a, options.b)
     report = report_file(options.report, options.force)
     with terminal.progress("comparing"):
-        document = run_in_child(
+        document, quotes = run_in_child(
+            NOTING_QUOTES,
             "export_pipeline.inspection.difference:diff_models",
             *(options.a, options.b, options.samples, options.label, options.encoding),
         )
     if report:
         from export_pipeline.report.page import write_diff_report
 
-        write_diff_report(document, report)
+        locations = [storage.absolute(at) for at in (options.a, options.b, options.samples) if at]
+        redaction = Redaction(locations=locations, has_rows=bool(options.samples))
+        write_diff_report(redaction.with_quotes(quotes)(document), report)
     if options.json:
         terminal.print_json(document)
     else:

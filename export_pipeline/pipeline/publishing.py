@@ -6,12 +6,12 @@ from pathlib import Path
 from export_pipeline.plan.identity import libraries
 from export_pipeline.plan.job import UNPUBLISHED_NOTES, Job
 from export_pipeline.plan.unchanged import holds_on
+from export_pipeline.reads.sealing import sealed
 from export_pipeline.stages.work import Published
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.redaction import WITHHELD
 from export_pipeline.transforms.text import listing
 from export_pipeline.versions import Manifest, Version, VersionStore
-
-_NOT_IN_NOTES = ("plan", "gate", *UNPUBLISHED_NOTES)
 
 
 def with_rivals(job: Job) -> Job:
@@ -64,25 +64,29 @@ def published(job: Job, version: Version, store: VersionStore) -> Job:
 
 
 def with_changed_inputs(job: Job) -> Job:
-    """If an input was written to since it was hashed, no later run may trust the key."""
+    """Refuses rewritten inputs. If files only came or went, no later run may trust the key."""
     assert job.inputs
     # Once uploaded, the launcher's files are out of reach, and their copies cannot change.
-    if not (changed := job.inputs.changed(in_buckets_only=bool(job.uploaded))):
+    if not job.inputs.changed(in_buckets_only=bool(job.uploaded)):
         return job
     identity = replace(job.identity, parts=job.identity.parts | {"an input in use": job.id})
-    warning = f"{changed[0]} was written to during the export, so the next run will export it again"
-    return replace(job, identity=identity).warning(warning)
+    return replace(job, identity=identity)
 
 
 def _manifest(job: Job) -> Manifest:
-    notes = job.work.notes
+    redaction = job.redaction.with_quotes(job.work.notes.get("quotes", ()))
+    left_out = ("files_read", *UNPUBLISHED_NOTES)
+    notes = {name: section for name, section in job.work.notes.items() if name not in left_out}
+    notes = redaction(notes | {"warnings": job.work.warnings})
+    if reads := job.work.notes.get("files_read"):
+        notes["files_read"] = sealed(reads, job.identity.secret)
+    settings = job.settings.map_locations(redaction.name_of).model_dump(by_alias=True)
     return Manifest(
         key=job.identity.key,
         source_key=job.identity.source_key,
-        settings=job.settings.model_dump(by_alias=True),
+        settings=settings | {"args": dict.fromkeys(job.settings.args, WITHHELD)},
         libraries=libraries(),
-        plan=notes.get("plan", {}),
-        gate=notes.get("gate", {}),
-        notes={name: section for name, section in notes.items() if name not in _NOT_IN_NOTES}
-        | {"inputs": job.identity.parts, "export_id": job.id, "warnings": job.work.warnings},
+        plan=notes.pop("plan", {}),
+        gate=notes.pop("gate", {}),
+        notes=notes | {"inputs": job.identity.parts, "export_id": job.id},
     )

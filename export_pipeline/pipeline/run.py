@@ -89,7 +89,7 @@ def write_report(results: Sequence[Result], file: Path | None) -> None:
     if file:
         from export_pipeline.report.page import write_run_report
 
-        write_run_report([result.to_json(figures=True) for result in results], file)
+        write_run_report([result.for_report() for result in results], file)
 
 
 def _run(
@@ -118,7 +118,7 @@ def _run(
     if left := [job for job in jobs if not job.result]:
         memory.budget()  # A bad setting is refused once, and not by each export.
         results = launch(left, home, runner, watcher)
-    return [job.result or results[job.id] for job in jobs]
+    return [replace(job.result or results[job.id], redaction=job.redaction) for job in jobs]
 
 
 def _is_sure_to_run(job: Job) -> bool:

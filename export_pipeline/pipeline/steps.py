@@ -4,7 +4,6 @@ None of them raises: a failure travels on inside the job, so that it costs only 
 """
 
 import contextlib
-import pkgutil
 import re
 import signal
 import time
@@ -25,15 +24,17 @@ from export_pipeline.pipeline.staging import discard
 from export_pipeline.pipeline.worker_files import WorkerFiles, job_folder, worker_files
 from export_pipeline.plan.identity import FILES_READ
 from export_pipeline.plan.job import Job
+from export_pipeline.plan.trained_with import check_transform
 from export_pipeline.plan.unchanged import judge
 from export_pipeline.report.file import is_page
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.precisions import precision_named
+from export_pipeline.transforms.redaction import NOTING_QUOTES, call_noting_quotes
 from export_pipeline.versions import Overtaken, VersionStore
 
 _PRELOADED = [f"export_pipeline.stages.{name}" for name in ("trace", "port", "verify", "release")]
-_MISSING_FILE = re.compile("No such file|NotFoundError|does not exist")
+_MISSING_FILE = re.compile("No such file|NotFoundError|does not exist|No module named")
 _CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
 
 
@@ -102,9 +103,11 @@ class Step:
         assert self.function
         limit, source = job.settings.timeout, job.settings.source
         if isinstance(source, InMemory) and self.calls_builder(work):
-            return pkgutil.resolve_name(self.function)(work, worker.new_folder(self.name))
+            done, quotes = call_noting_quotes(self.function, work, worker.new_folder(self.name))
+            return done.with_quotes(quotes)
         try:
-            return run_in_child(
+            done, quotes = run_in_child(
+                NOTING_QUOTES,
                 self.function,
                 work,
                 worker.new_folder(self.name),
@@ -112,6 +115,7 @@ class Step:
                 import_path=worker.import_path() if self.calls_builder(work) else (),
                 off_limits=job.run_options.callers_files,
             )
+            return done.with_quotes(quotes)
         except ChildTimedOut:
             raise ExportError(
                 f"Timed out in the {self.name} stage: its `timeout` is {limit:g} s. "
@@ -124,18 +128,15 @@ class Step:
         except ExportError as error:
             lacks_file = _MISSING_FILE.search(str(error)) and not isinstance(error, Refused)
             if lacks_file and job.uploaded and job.uploaded.code:
-                raise ExportError(
-                    f"{error}\nWorkers get only the builder's modules, and the files that "
-                    "`depends_on` lists."
-                ) from None
+                error.args = (
+                    f"{error}\nWorkers get only the modules that the builder's imports name, and "
+                    "the files that `depends_on` lists.",
+                )
             raise
 
 
 class _ReleaseCheck(Step):
     """Holds a result to the live version. It is a part of publishing, which may repeat it."""
-
-    def run(self, job: Job, worker: WorkerFiles) -> Job:
-        return self._in_child(job, worker) if self.wanted(job) else job
 
     def _call(self, job: Job, worker: WorkerFiles, work: Work) -> Work:
         try:
@@ -211,7 +212,7 @@ def _check_and_publish(job: Job, worker: WorkerFiles) -> Job:
     """Goes round again only when another export has got in, so some export always gets on."""
     while True:
         held = publishing.with_rivals(job)
-        checked = worker.with_user_paths(_RELEASE_CHECK.run(held, worker))
+        checked = _RELEASE_CHECK(held)
         if checked.result:
             return checked
         with contextlib.suppress(Overtaken):
@@ -234,7 +235,10 @@ STEPS = (
         loads_model=lambda work: any(step.finetune for step in work.settings.weights),
     ),
     Step(
-        "bundle", "export_pipeline.stages.bundle:bundle", wanted=lambda job: job.settings.preprocess
+        "bundle",
+        "export_pipeline.stages.bundle:bundle",
+        then=lambda job, worker: check_transform(job),
+        wanted=lambda job: job.settings.preprocess,
     ),
     Step(
         "port",

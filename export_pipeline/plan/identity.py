@@ -77,6 +77,9 @@ class Identity:
     code: str = ""
     """A digest of a builder's own file and arguments, whether or not these are among the parts."""
 
+    secret: str = ""
+    """Follows from a builder's own file and arguments, and from nothing in a manifest."""
+
     traced: tuple[str, str] | None = None
     """Digests of the model that a builder made, and of its weights alone."""
 
@@ -184,13 +187,15 @@ def identify(
     }
     if not isinstance(builder, FunctionName):
         return Identity(parts, held=held)
+    own = _described(settings, "source", inputs, checksums)
     if not builder.is_file and (file := module_file(builder.module, import_path)):
-        parts["source"] = digest([builder, checksums.of([file])])
+        parts["source"] = digest(own := [builder, checksums.of([file])])
     code = digest([parts["source"], parts.get("args")])
     if settings.depends_on is not None:
         if len(names := list(settings.args)) > 1:
             parts[_ARGS_ORDER] = digest([names.index(name) for name in sorted(names)])
-        return Identity(parts, FILES_READ, code, held=held)
+        secret = digest([own, _described(settings, "args", inputs, checksums)])
+        return Identity(parts, FILES_READ, code, secret, held=held)
     parts = {key: parts[key] for key in parts if key not in _BUILDER_KEYS}
     return Identity(parts, TRACED, code, held=held)
 

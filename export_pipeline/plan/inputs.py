@@ -12,10 +12,11 @@ from export_pipeline.config.settings import Settings
 from export_pipeline.config.steps import Average, Blend, Restore, WeightStep
 from export_pipeline.storage.files import content_id
 from export_pipeline.storage.parallel import in_parallel
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.errors import ExportError, rewritten
 from export_pipeline.transforms.progress import Progress
 from export_pipeline.transforms.sources.checkpoint import checkpoints_in
 from export_pipeline.transforms.sources.detect import detect, history, oldest_first
+from export_pipeline.transforms.sources.links import refuse_outside_links
 from export_pipeline.transforms.sources.saved_model import SavedModelSource
 from export_pipeline.transforms.sources.source import Source
 from export_pipeline.transforms.sources.transform_output import find_transform
@@ -42,14 +43,14 @@ class Input:
     files: dict[str, str]
     """For each file, a cheap text that changes when it is written to."""
 
-    def has_changed(self) -> bool:
+    def files_now(self) -> dict[str, str]:
         """A version or checkpoint that has been saved beside a model changes nothing."""
         try:
             if self.kind == FILES:
-                return _stamped(_files(self.path)) != self.files
-            return _stamped(detect(storage.path_at(self.path)).files) != self.files
-        except (ExportError, OSError):
-            return True
+                return _stamped(_files(self.path))
+            return _stamped(detect(storage.path_at(self.path)).files)
+        except (ExportError, OSError):  # It has gone, or is being saved anew.
+            return _stamped(filter(lambda file: file.is_file(), map(storage.path_at, self.files)))
 
 
 class Inputs:
@@ -63,6 +64,7 @@ class Inputs:
     def __init__(self, settings: Settings) -> None:
         self.records: dict[str, list[Input]] = {}
         self._held: dict[str, dict[str, str]] = {}
+        self._checksums: dict[str, str] = {}
         exact: dict[str, Any] = {}
         if isinstance(settings.source, Location):
             exact["source"] = self._model(settings.source, is_source=True)
@@ -91,9 +93,27 @@ class Inputs:
         return storage.fetch(path, folder, in_parallel(storage.path_at, files))
 
     def changed(self, *, in_buckets_only: bool = False) -> list[str]:
-        """The user's locations whose files have been written to since they were resolved."""
-        watched = (at for at in self.records if storage.is_remote(at) or not in_buckets_only)
-        return sorted(at for at in watched if any(map(Input.has_changed, self.records[at])))
+        """The user's locations that have gained or lost files since they were resolved.
+
+        Raises `Refused` if a file was rewritten, as stages may have read two states of it.
+        """
+        changed = set()
+        for at, records in self.records.items():
+            for record in records if storage.is_remote(at) or not in_buckets_only else ():
+                now = record.files_now()
+                for file, before in record.files.items():
+                    if file in now and not self._is_same(file, before, now[file]):
+                        raise rewritten(file)
+                if now.keys() != record.files.keys():
+                    changed.add(at)
+        return sorted(changed)
+
+    def _is_same(self, file: str, before: str, now: str) -> bool:
+        """A new hard link or mode moves only the ctime, and then the content decides."""
+        if before == now or storage.is_remote(file):
+            return before == now
+        is_untouched = before.rpartition(",")[0] == now.rpartition(",")[0]
+        return is_untouched and self._checksums.get(file) in (None, storage.checksum(file))
 
     def content(self, location: str, checksums: "Checksums", *, named: bool, held: bool) -> Any:
         """A model may be renamed freely. Other files' names can matter, as a suffix does.
@@ -107,6 +127,7 @@ class Inputs:
         else:
             files = sorted(map(Path, found))
             found = dict(zip(map(str, files), checksums.of(files), strict=True))
+            self._checksums |= found
         shared = len(_common_start(list(found), whole_names=named))
         return [(name[shared:], content) for name, content in found.items()]
 
@@ -126,6 +147,8 @@ class Inputs:
     def _model(self, location: str, *, is_source: bool = False) -> Location:
         path = storage.path_at(location)
         model = detect(path)
+        if is_source and model.saved_model and not storage.is_remote(location):
+            refuse_outside_links(model.path, model.files)
         if storage.is_remote(location):
             is_version = is_source and model.kind == SavedModelSource.kind
             self._hold(location, storage.files_at(str(model.path) if is_version else location))
@@ -134,7 +157,10 @@ class Inputs:
         return self._add(location, model.kind, model.path, model.files)
 
     def _transform(self, location: str) -> Location:
-        output = find_transform(storage.path_at(location)).path
+        found = find_transform(storage.path_at(location))
+        output = found.path
+        if not storage.is_remote(location):
+            refuse_outside_links(output, found.files)
         self._hold(location, _files(location))
         return self._add(location, FILES, output, _files(str(output)))
 

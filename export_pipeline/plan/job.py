@@ -12,6 +12,7 @@ from export_pipeline.plan.inputs import Inputs
 from export_pipeline.plan.result import Result, Status
 from export_pipeline.stages.work import RefusedWithNotes, Work
 from export_pipeline.transforms.errors import ExportError, Refused
+from export_pipeline.transforms.redaction import Redaction, texts_in
 from export_pipeline.versions import Version, VersionStore
 
 
@@ -41,7 +42,7 @@ class UploadedFiles:
 
     files: tuple[str, ...]
     code: str | None
-    """The archive of the builder and what lies beside it."""
+    """The archive of the builder and the modules that it may import."""
     import_path: tuple[str, ...] = ()
 
 
@@ -81,6 +82,17 @@ class Job:
         return self.work.settings
 
     @property
+    def redaction(self) -> Redaction:
+        """What the manifest and the report leave out."""
+        settings = self.settings
+        reads_rows = settings.samples or settings.preprocess
+        return Redaction(
+            secrets=list(texts_in(settings.args)),
+            locations=[self.model_dir, *settings.locations()],
+            has_rows=bool(reads_rows or any(step.finetune for step in settings.weights)),
+        )
+
+    @property
     def outcome(self) -> Result:
         """The result of a job that has ended."""
         assert self.result
@@ -91,8 +103,9 @@ class Job:
         notes: dict[str, Any] = dict(self.work.notes)
         if version and version.manifest:
             manifest = version.manifest
-            unpublished = {name: notes[name] for name in UNPUBLISHED_NOTES if name in notes}
-            notes = manifest.notes | {"plan": manifest.plan, "gate": manifest.gate} | unpublished
+            # The manifest has less of what a job that published it knows.
+            own = {n: notes[n] for n in notes if status == "published" or n in UNPUBLISHED_NOTES}
+            notes = manifest.notes | {"plan": manifest.plan, "gate": manifest.gate} | own
         result = Result(
             name=self.settings.name,
             status=status,
@@ -110,9 +123,10 @@ class Job:
 
     def failing(self, error: BaseException) -> Self:
         """Returns a copy that has failed. A refusal keeps the gate's figures."""
+        work = self.work.with_quotes(getattr(error, "quotes", ()))
         if not isinstance(error, Refused):
-            return self.ending("failed", error=debugging.explain(error))
-        work = self.work.with_notes(gate=error.gate) if error.gate else self.work
+            return replace(self, work=work).ending("failed", error=debugging.explain(error))
+        work = work.with_notes(gate=error.gate) if error.gate else work
         if isinstance(error, RefusedWithNotes):
             work = work.with_notes(**error.notes)
         return replace(self, work=work).ending("failed", error=str(error), cause="refused")
@@ -132,5 +146,5 @@ class Job:
         return replace(self, work=self.work.with_notes(text))
 
 
-UNPUBLISHED_NOTES = ("figures", "slices")
+UNPUBLISHED_NOTES = ("figures", "slices", "quotes")
 _NOT_FOR_RESULTS = ("export_id", "inputs", "files_read", "source_bytes", "warnings")

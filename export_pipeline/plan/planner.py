@@ -45,7 +45,7 @@ def analysed(jobs: Sequence[Job], output: str, beam_options: Sequence[str] = ())
     done = []
     for job, analysis in zip(jobs, analyses, strict=True):
         if analysis.error:
-            done.append(job.ending("failed", error=analysis.error))
+            done.append(job.failing(analysis.error))
         elif analysis.pending:
             done.append(job.ending("planned", reason="its data has to be analysed"))
         else:

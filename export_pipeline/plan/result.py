@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
+from export_pipeline.transforms.redaction import Redaction
+
 Status = Literal["published", "unchanged", "held", "planned", "checked", "failed"]
 
 
@@ -26,6 +28,7 @@ class Result:
     seconds: float = 0.0
     notes: dict[str, Any] = field(default_factory=dict, repr=False)
     """What the stages found, by section: `plan`, `gate`, `tracked` and so on."""
+    redaction: Redaction = field(default_factory=Redaction, repr=False, compare=False)
 
     def with_warning(self, text: str) -> Self:
         return replace(self, warnings=(*self.warnings, text))
@@ -33,8 +36,13 @@ class Result:
     def to_json(self, *, figures: bool = False) -> dict[str, Any]:
         """The fields, then the sections of the notes. `figures` are bulky, and for the report."""
         own = {name: getattr(self, name) for name in _OWN_KEYS} | {"warnings": list(self.warnings)}
-        left_out = own.keys() if figures else {*own, "figures"}
+        left_out = own.keys() if figures else {*own, "figures", "quotes"}
         return own | {name: notes for name, notes in self.notes.items() if name not in left_out}
+
+    def for_report(self) -> dict[str, Any]:
+        """`to_json`, with the figures and without what is private."""
+        document = self.to_json(figures=True)
+        return self.redaction.with_quotes(document.pop("quotes", ()))(document)
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> Self:
@@ -44,7 +52,7 @@ class Result:
         return cls(**own, notes=notes)
 
 
-_OWN_KEYS = [each.name for each in fields(Result) if each.name != "notes"]
+_OWN_KEYS = [each.name for each in fields(Result) if each.name not in ("notes", "redaction")]
 
 
 class Watcher:

@@ -6,6 +6,7 @@ from export_pipeline.config.fields import FunctionName
 from export_pipeline.plan.identity import FILES_READ, TRACED, Identity
 from export_pipeline.plan.job import Job
 from export_pipeline.reads.record import first_changed
+from export_pipeline.reads.sealing import unsealed
 from export_pipeline.versions import Hold, Version, VersionStore
 
 
@@ -56,10 +57,11 @@ def _compare(job: Job, version: Version | None, store: VersionStore) -> tuple[Id
         return identity, f"version {version.number} was written by another tool"
     notes = version.manifest.notes
     differences = []
-    if identity.awaited == FILES_READ and "files_read" in notes:
+    reads = unsealed(notes.get("files_read"), identity.secret)
+    if identity.awaited == FILES_READ and reads is not None:
         builder = job.settings.source
         assert isinstance(builder, FunctionName)
-        reads, import_path = notes["files_read"], job.run_options.import_path
+        import_path = job.run_options.import_path
         if name := first_changed(reads, builder, () if builder.is_file else import_path):
             differences.append(f"{name} changed")
         else:

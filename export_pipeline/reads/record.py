@@ -5,6 +5,7 @@ A doubt counts as a change. That costs one more call, after which content alone 
 
 import glob
 import os
+import re
 import sys
 import uuid
 from collections.abc import Iterable, Sequence
@@ -14,19 +15,20 @@ from typing import Literal, NotRequired, TypedDict
 
 from export_pipeline import storage
 from export_pipeline.config.fields import FunctionName
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.errors import ExportError, rewritten
 from export_pipeline.transforms.hashing import digest
 from export_pipeline.transforms.user_code.functions import is_users
 
 ABSENT = "absent"
+_CHECKSUM = re.compile("[0-9a-f]{64}")
 HOME, INHERITED = "<home>/", "<inherited>"
 """In a search path: the function's own folder, and the folders that the caller searches."""
 
-Kind = Literal["open", "constant", "tensorflow", "link", "glob", "import"]
+Kind = Literal["open", "constant", "tensorflow", "link", "glob", "import", "environment"]
 
 
 class Read(TypedDict):
-    """A file, a look into a folder or an import. With no `kind`, a module or an asset."""
+    """A file, a look into a folder, an import or a variable. With no `kind`, code or an asset."""
 
     path: str
     """As the function gave it, or the name that it imported."""
@@ -49,6 +51,10 @@ def first_changed(
     """The name of something that is no longer as it was recorded, if there is one."""
     home = home_of(function, import_path)
     for read in reads:
+        if read.get("kind") == "environment":
+            if variable_state(os.environ.get(read["path"])) != read["sha256"]:
+                return f"${read['path']}"
+            continue
         if "search" in read:
             if home and import_state(read, home, [*import_path, *sys.path]) != read["sha256"]:
                 return f"import {read['path']}"
@@ -61,6 +67,15 @@ def first_changed(
         if found != {read["sha256"]} - {ABSENT} and (found or not read.get("generated")):
             return Path(read["path"], read.get("pattern", "")).name
     return None
+
+
+def refuse_rewritten(reads: Iterable[Read]) -> None:
+    """For reads just made. A file that the function wrote itself is not among them."""
+    for read in reads:
+        if read.get("kind") in ("open", "tensorflow") and _CHECKSUM.fullmatch(read["sha256"]):
+            now = state(read["path"])
+            if _CHECKSUM.fullmatch(now) and now != read["sha256"]:
+                raise rewritten(read["path"])
 
 
 def digests(reads: Sequence[Read]) -> tuple[str, str | None]:
@@ -87,6 +102,10 @@ def state(path: str, pattern: str | None = None) -> str:
         return storage.checksum(path) if has_content else "present"
     except (ExportError, OSError):
         return unknown()
+
+
+def variable_state(value: str | None) -> str:
+    return ABSENT if value is None else digest(value)
 
 
 def unknown() -> str:

@@ -9,6 +9,7 @@ import glob
 import importlib.machinery
 import itertools
 import os
+import re
 import sys
 import threading
 import time
@@ -29,14 +30,19 @@ from export_pipeline.transforms.user_code.functions import is_users, local_modul
 
 _MOST_PATHS_IN_A_TENSOR = 10_000
 _NOT_FILES = ("/proc/", "/sys/", "/dev/")
+_HANDS_ON = re.compile(r"<frozen |/(os|_collections_abc|autograph/impl/api|reads/watch)\.py$")
 
 
 class Watch:
     """Its hooks are process-wide, so it is for a child process."""
 
-    def __init__(self, function: FunctionName, listed: Sequence[str] = ()) -> None:
-        """The files at the `listed` locations are hashed elsewhere."""
-        self._listed = listed
+    def __init__(self, function: FunctionName, listed: Sequence[str] | None = None) -> None:
+        """The `listed` locations are hashed elsewhere. With a list, the user vouches for the
+        environment too.
+        """
+        self._listed = listed or ()
+        self._environment = dict(os.environ) if listed is None else None
+        self._variables: dict[str, Read] = {}
         self._home = record.home_of(function, ()) or Path.cwd()
         self._installed = (
             None if is_users(f"{self._home}/") else record.module_file(function.module, ())
@@ -83,7 +89,7 @@ class Watch:
         found = [
             read for place, read in places if read.get("pattern") != "" or place not in implied
         ]
-        return found + list(self._through_links(found))
+        return [*found, *self._through_links(found), *self._variables.values()]
 
     def find_spec(self, name: str, *_: Any) -> None:
         """Python asks this of every import, whether or not it will succeed."""
@@ -109,6 +115,8 @@ class Watch:
             (tf_private.tensor_util, "make_tensor_proto", constant),
             (tf_private.pywrap_tfe, "TFE_Py_FastPathExecute", self._ran_op),
         ]
+        if self._environment is not None:
+            hooks.append((type(os.environ), "__getitem__", self._asked_for))
         if h5py := sys.modules.get("h5py"):
             hooks.append((h5py.File, "__init__", lambda _, path=None, *__: read(path)))
         return hooks
@@ -155,6 +163,14 @@ class Watch:
 
     def _looked_for(self, path: Any, *_: Any) -> None:
         self._note("glob", path, "")
+
+    def _asked_for(self, _environ: Any, name: Any) -> None:
+        """Libraries read many variables on the function's behalf. Only its own count."""
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+        asker = next((file for file in files if not _HANDS_ON.search(file)), "<none>")
+        if self._environment is not None and isinstance(name, str) and self._is_theirs(asker):
+            value = record.variable_state(self._environment.get(name))
+            self._variables[name] = Read(path=name, sha256=value, kind="environment")
 
     def _globbed(self, pattern: Any, root: Any = "") -> None:
         parts = os.path.join(os.fsdecode(root), os.fsdecode(pattern)).split("/")  # noqa: PTH118

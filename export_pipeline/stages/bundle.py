@@ -20,12 +20,15 @@ from export_pipeline.transforms.runtime.runner import ModelRunner
 from export_pipeline.transforms.samples import binding
 from export_pipeline.transforms.samples.formats import open_table
 from export_pipeline.transforms.samples.table import find_column
+from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.writing import copy_folder
 from export_pipeline.transforms.sources.transform_output import find_transform
 from export_pipeline.transforms.text import listing
 from export_pipeline.transforms.tft_bundle import layout
 from export_pipeline.transforms.tft_bundle.bundle import EXAMPLES_INPUT, Chain
 from export_pipeline.transforms.tft_bundle.transform import Transform
+from export_pipeline.transforms.tft_bundle.vocabularies import refuse_extra_ids
+from export_pipeline.transforms.tracing.digest import digests
 from export_pipeline.transforms.tracing.save import save_traced
 
 DEFAULT, EXAMPLES = "serving_default", "serving_examples"
@@ -41,7 +44,9 @@ def bundle(work: Work, folder: Path) -> Work:
     if work.reference:
         _check_tracing(work)
         root = _load(work.reference)
-        chains = _chains(transform, root.signatures, work.signatures, warnings)
+        names = _signature_names(root.signatures, work.signatures)
+        signatures = {new: root.signatures[old] for new, old in names.items()}
+        chains = _chains(transform, signatures, bool(work.signatures), warnings)
     else:
         root, label = tf.Module(), find_column(settings.label or "", transform.inputs)
         chains = {DEFAULT: Chain(transform, label=label)}
@@ -67,10 +72,19 @@ def bundle(work: Work, folder: Path) -> Work:
             references, traced.model, settings.samples, settings.label, file, settings.encoding
         )
     saved = traced.model.folder
+    notes: dict[str, Any] = {"features": list(main.features), "outputs": main.outputs}
+    notes |= _analysis(saved_transform)
+    notes["transform"] = digests(SavedModel(saved_transform)).whole
     if work.reference:
+        model = SavedModel(work.reference)
+        whole, weights = digests(model)
+        # What it has learnt is the same under any TensorFlow, unlike its graph.
+        notes["model"] = weights if traced.tracked["variables"] else whole
+        if not ModelRunner.source(saved).uses_files:  # These calls are not confined.
+            for name, chain in chains.items():
+                refuse_extra_ids(chain, saved_transform / "assets", model, names[name])
         copy_folder(work.reference / FINETUNE_LOGS, saved / FINETUNE_LOGS)
     work = replace(work, traced=saved, reference=saved, live_answers=answers, signatures=None)
-    notes = {"features": list(main.features), "outputs": main.outputs, **_analysis(saved_transform)}
     return work.with_notes(*warnings, *traced.warnings, preprocess=notes, tracked=traced.tracked)
 
 
@@ -98,10 +112,8 @@ def _load(folder: Path) -> Any:
         raise ExportError(f"The model does not load for bundling: {brief(error)}") from error
 
 
-def _chains(
-    transform: Transform, signatures: Any, kept: Mapping[str, str] | None, warnings: list[str]
-) -> dict[str, Chain]:
-    """The main signature first. It must fit the transform, as must any that the user chose."""
+def _signature_names(signatures: Any, kept: Mapping[str, str] | None) -> dict[str, str]:
+    """The bundle's names, mapped to the model's."""
     names = dict(kept or {name: name for name in signatures if not name.startswith("__saved")})
     if not kept and len(names) == 1:
         names = {DEFAULT: next(iter(names))}
@@ -110,17 +122,24 @@ def _chains(
             f"Which of the signatures {listing(names)} does the transform feed? "
             f"Choose with `signatures: {{{DEFAULT}: NAME}}`."
         )
+    return names
+
+
+def _chains(
+    transform: Transform, signatures: Mapping[str, Any], are_chosen: bool, warnings: list[str]
+) -> dict[str, Chain]:
+    """The main signature first. It must fit the transform, as must any that the user chose."""
     chains = {}
-    for name in sorted(names, key=lambda name: name != DEFAULT):
+    for name in sorted(signatures, key=lambda name: name != DEFAULT):
         try:
             if name == EXAMPLES:
                 raise ExportError(f"The name {EXAMPLES} is kept for the bundle's own signature.")
-            chain = Chain(transform, signatures[names[name]])
+            chain = Chain(transform, signatures[name])
             if not chain.features:
                 raise ExportError(f"The signature {name!r} needs no raw feature.")
             chains[name] = chain
         except ExportError as error:
-            if kept or name == DEFAULT:
+            if are_chosen or name == DEFAULT:
                 raise
             warnings.append(f"The signature {name!r} is left out of the bundle. {error}")
     return chains
@@ -150,4 +169,5 @@ def _check(chain: Chain, settings: Settings) -> None:
 
 def _analysis(saved_transform: Path) -> dict[str, Any]:
     file = saved_transform.with_name(layout.ANALYSIS_NOTES)
-    return {"analysis": json.loads(file.read_text("utf-8"))} if file.is_file() else {}
+    is_ours = file.is_file() and not file.is_symlink()
+    return {"analysis": json.loads(file.read_text("utf-8"))} if is_ours else {}

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from export_pipeline.config.fields import FunctionName, InMemory
+from export_pipeline.reads.record import refuse_rewritten
 from export_pipeline.reads.watch import Watch
 from export_pipeline.stages import formats
 from export_pipeline.stages.keras_check import check_keras_models
@@ -78,7 +79,9 @@ def _from_live(work: Work, folder: Path, kind: str) -> Work:
             strip_summaries=settings.strip_control_dependencies,
         )
     if watch:
-        work = work.with_notes(files_read=watch.reads(traced.asset_paths))
+        reads = watch.reads(traced.asset_paths)
+        refuse_rewritten(reads)
+        work = work.with_notes(files_read=reads)
     source = SourceNotes(kind=kind, modules=[], assets=traced.asset_paths)
     is_callers = isinstance(settings.source, InMemory)
     if kind == "builder" and not is_callers:

@@ -1,6 +1,7 @@
 """What one stage hands to the next."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Required, Self, TypedDict, Unpack
@@ -38,6 +39,8 @@ class Notes(TypedDict, total=False):
     """Names the model that `quality` calls live."""
     slices: list[dict[str, Any]]
     """They hold values of the samples, and stay out of the manifest."""
+    quotes: list[str]
+    """The parts of messages that may hold values of rows. Only the terminal shows them."""
     figures: dict[str, Any]
     """What only the report shows. It is bulky, and stays out of the manifest."""
 
@@ -118,6 +121,9 @@ class Work:
     def with_notes(self, *warnings: str, **sections: Unpack[Notes]) -> Self:
         """Returns a copy that also carries these warnings and these sections of notes."""
         return replace(self, notes=self.notes | sections, warnings=self.warnings + warnings)
+
+    def with_quotes(self, quotes: Sequence[str]) -> Self:
+        return self.with_notes(quotes=[*self.notes.get("quotes", ()), *quotes]) if quotes else self
 
 
 def manifest_in(model: Path) -> Manifest | None:

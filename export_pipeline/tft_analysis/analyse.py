@@ -9,6 +9,7 @@ from export_pipeline.config.settings import Preprocess, Settings
 from export_pipeline.isolation import run_in_child
 from export_pipeline.tft_analysis.cache import CachedAnalysis
 from export_pipeline.transforms.errors import ExportError, UsageError
+from export_pipeline.transforms.redaction import NOTING_QUOTES
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Analysed:
     """An export, with `preprocess` in its `from` form unless there is an error or it is pending."""
 
     settings: Settings
-    error: str | None = None
+    error: ExportError | None = None
     pending: bool = False
     """In a dry run: the data would be analysed."""
     origin: tuple[str, ...] = ()
@@ -72,14 +73,15 @@ class _Analyst:
         except UsageError:
             raise
         except ExportError as error:
-            return Analysed(export, error=str(error))
+            return Analysed(export, error=error)
         preprocess = Preprocess.model_validate({"from": location})
         settings = export.model_copy(update={"preprocess": preprocess})
         return Analysed(settings, origin=origin)
 
     def _run(self, export: Settings, cached: CachedAnalysis, timeout: float | None) -> str:
         with tempfile.TemporaryDirectory(prefix="export-pipeline-analysis-") as scratch:
-            transform, reads = run_in_child(
+            (transform, reads), _ = run_in_child(
+                NOTING_QUOTES,
                 "export_pipeline.tft_analysis.job:analyse",
                 *(
                     export.preprocess,

@@ -16,6 +16,7 @@ from export_pipeline import storage
 from export_pipeline.config.fields import FunctionName
 from export_pipeline.config.settings import Preprocess
 from export_pipeline.reads.record import ABSENT, Read, digests, first_changed
+from export_pipeline.transforms.errors import rewritten
 from export_pipeline.transforms.hashing import json_digest
 
 FOLDER = ".analyses"
@@ -34,7 +35,7 @@ class CachedAnalysis:
         import_path: Sequence[str],
         encoding: str | None = None,
     ) -> None:
-        self._import_path = import_path
+        self._preprocess, self._import_path = preprocess, import_path
         data = storage.files_at(preprocess.data or "")
         self.data_files = [str(file) for file in data]
         """Those that the key counts. A shard that appears later is left for the next run."""
@@ -69,6 +70,11 @@ class CachedAnalysis:
 
     def keep(self, transform: Path, reads: Sequence[Read]) -> str:
         """Stores a finished analysis. The record goes last, so a crash leaves none half made."""
+        data = [storage.path_at(file) for file in self.data_files]
+        now = _decisive(self._preprocess, data, self._import_path)
+        for part, what in (("code", "fn"), ("data", "data"), ("schema", "schema")):
+            if now[part] != self._decisive[part]:
+                raise rewritten(f"`preprocess.{what}`")
         name = uuid.uuid4().hex[:12]
         location = storage.join(self._home, name)
         storage.upload(transform, location)

@@ -89,5 +89,9 @@ def _save_scale(folder, factor):
     tf.saved_model.save(module, folder, module.serve)
 
 
+def holders(folder, text):
+    return [f.name for f in folder.rglob("*") if f.is_file() and text.encode() in f.read_bytes()]
+
+
 def numbers(model_dir):
     return sorted(int(path.name) for path in model_dir.glob("[0-9]*"))

@@ -11,9 +11,10 @@ from export_pipeline.plan.identity import identify
 from export_pipeline.plan.inputs import Checksums, Inputs
 from export_pipeline.plan.job import Job, RunOptions
 from export_pipeline.stages.work import Work
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.hashing import digest
 from export_pipeline.transforms.sources.detect import detect
+from tests.pipeline.project import rewrite_in_disguise, write
 
 
 def fill(root, *names):
@@ -74,7 +75,21 @@ def test_what_is_saved_after_planning_is_left_for_the_next_run(anywhere, tmp_pat
     assert inputs.changed() == []
     assert identity_of(settings).key != key
     storage.write_bytes(f"{anywhere}/run/ckpt-1.index", b"another")
-    assert inputs.changed() == [f"{anywhere}/run"]
+    with pytest.raises(Refused, match=r"ckpt-1\.index was written to"):
+        inputs.changed()
+
+
+def test_only_a_rewritten_file_is_refused(tmp_path):
+    write(tmp_path, {"m/saved_model.pb": "graph", "rows/1.csv": "1", "rows/2.csv": "2"})
+    settings = Settings(name="m", source=f"{tmp_path}/m", samples=f"{tmp_path}/rows/*.csv")
+    identify(settings, inputs := Inputs(settings), Checksums(), ())
+    (tmp_path / "backup").hardlink_to(tmp_path / "m/saved_model.pb")
+    assert inputs.changed() == []
+    (tmp_path / "rows/2.csv").rename(tmp_path / "rows/3.csv")
+    assert inputs.changed() == [settings.samples]
+    rewrite_in_disguise(tmp_path / "rows/1.csv", b"1", b"4")
+    with pytest.raises(Refused, match=r"1\.csv was written to"):
+        inputs.changed()
 
 
 def test_a_hold_in_a_bucket_counts_every_object_of_the_version(bucket):

@@ -4,11 +4,13 @@ import pydantic
 import pytest
 
 from export_pipeline import export
+from export_pipeline.config.loading import settings_from
 from export_pipeline.config.settings import Preprocess, Settings
 from export_pipeline.config.steps import Restore, WeightStep
 from export_pipeline.plan.identity import FILES_READ, Identity, identify
 from export_pipeline.plan.inputs import Checksums, Inputs
 from export_pipeline.reads.record import Read, state
+from export_pipeline.reads.sealing import unsealed
 from export_pipeline.tft_analysis.cache import CachedAnalysis
 from export_pipeline.versions import Hold, VersionStore
 from tests.pipeline.project import READER_FILES, write
@@ -111,7 +113,11 @@ def test_a_stored_hold_on_a_builder(project):
     assert manifest.source_key.partition("@")[0].split()[1:] == KEYS["builder"].split()[1:]
 
     # The first mark, which alone holds random weights, must not count the tests' own modules.
-    own = [read for read in manifest.notes["files_read"] if "/offline/" not in read["path"]]
+    settings = settings_from({"name": "m", "source": "reader.py:build"} | given, project)
+    secret = identify(settings, Inputs(settings), Checksums(), ()).secret
+    reads = unsealed(manifest.notes["files_read"], secret)
+    assert unsealed(manifest.notes["files_read"], "another") is None
+    own = [read for read in reads if "/offline/" not in read["path"]]
     identity = Identity(manifest.notes["inputs"], FILES_READ).with_reads(own)
     assert identity.has_source(KEYS["builder"].split()[0])
 

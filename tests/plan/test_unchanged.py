@@ -221,14 +221,13 @@ def test_a_checkpoint_that_a_step_reads(project):
     assert (result.reason, answer(result.path)) == ("weights changed", 6.0)
 
 
-def test_a_file_that_is_written_during_the_export_is_not_trusted(project):
-    meddler = SCALE + "\nopen('weight.txt', 'w').write('9')\n"
-    write(project, {"meddler.py": meddler})
-    result = export("meddler.py:build", "out/m", depends_on="weight.txt")
-    assert "weight.txt was written to" in result.warnings[0]
-    write(project, {"weight.txt": "2"})
-    again = export("meddler.py:build", "out/m", depends_on="weight.txt", dry_run=True)
-    assert again.status == "planned"
+@pytest.mark.parametrize("listed", [["weight.txt"], []])
+def test_a_file_that_is_written_during_the_export_is_refused(project, listed):
+    trainer = "import os\nopen('weight.txt').read()\nos.system('echo 9 > weight.txt')\n"
+    write(project, {"meddler.py": SCALE + trainer})
+    with pytest.raises(Refused, match=r"weight\.txt was written to"):
+        export("meddler.py:build", "out/m", depends_on=listed, verify="none")
+    assert numbers(project / "out/m") == []
 
 
 def test_a_library_version(monkeypatch):

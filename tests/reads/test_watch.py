@@ -171,3 +171,15 @@ def test_a_moved_project_needs_no_absolute_path(project, monkeypatch):
     assert made.changed() == "gain.txt"
     write(moved, FILES)
     assert made.call() == before
+
+
+@pytest.mark.parametrize(
+    "line", ["os.getenv('GAIN')", "tf.function(lambda: os.environ.get('GAIN'))()"]
+)
+def test_a_variable_that_the_function_asks_for_counts(project, monkeypatch, line):
+    made = project(line)
+    made.call()
+    assert [read["path"] for read in made.reads if read.get("kind") == "environment"] == ["GAIN"]
+    assert made.changed() is None
+    monkeypatch.setenv("GAIN", "3")
+    assert made.changed() == "$GAIN"

@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import tempfile
 import textwrap
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,11 +18,13 @@ from export_pipeline.stages.trace import trace
 from export_pipeline.stages.weights import weights
 from export_pipeline.stages.work import Work
 from export_pipeline.tft_analysis.analyse import analyse_all
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.tft_analysis.cache import CachedAnalysis
+from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.runtime.loaders import CppModel, LoaderError, PythonModel
 from export_pipeline.transforms.samples.records import serialized_example
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.versions import VersionStore
+from tests.pipeline.project import holders, write
 
 MASSES = np.array([2.5, 4.0, np.nan, 1.0, 8.5, 3.0, 6.0, 7.0])
 ISLANDS = ["a", "b", "a", "c", "a", "b", "a", "b"]
@@ -188,7 +192,7 @@ def test_empty_data_fails_only_the_exports_that_use_it(project, tmp_path):
     exports = [{"name": "a", "preprocess": preprocess}, {"name": "b", "source": "model.py:build"}]
     empty, other = analyse_all([settings_from(keys, project) for keys in exports], str(tmp_path))
 
-    assert "none.csv is empty" in empty.error
+    assert "none.csv is empty" in str(empty.error)
     assert other.error is None
 
 
@@ -267,6 +271,59 @@ def test_a_bundle_holds_the_tuned_weights_and_their_logs(project, tmp_path):
     assert list((work.reference / "assets.extra/finetune").iterdir())
 
 
+def rows_for_ids(rows, lookup):
+    table = tf.Variable(tf.ones([rows, 1]))
+    serve = {
+        "gather": lambda ids: tf.gather(table, ids),
+        "one_hot": lambda ids: tf.one_hot(ids, rows) @ table,
+        "shifted": lambda ids: tf.gather(table, ids + 1),
+    }[lookup]
+    spec = tf.TensorSpec([None], tf.int64, name="id")
+    return tf.function(lambda ids: serve(ids), input_signature=[spec], autograph=False)
+
+
+@pytest.mark.parametrize(("lookup", "enough"), [("gather", 3), ("one_hot", 3), ("shifted", 4)])
+def test_a_vocabulary_may_not_outgrow_the_model(project, tmp_path, lookup, enough):
+    def attempt(rows):
+        (folder := tmp_path / str(rows)).mkdir()
+        args, source = {"rows": rows, "lookup": lookup}, f"{__name__}:rows_for_ids"
+        return bundled(folder, project / "alone", source, args=args, verify="load")
+
+    assert attempt(enough).reference
+    with pytest.raises(Refused, match="gives 'id' ids up to 2"):
+        attempt(enough - 1)
+
+
+@pytest.mark.slow
+def test_a_model_stays_with_its_transform(project, tmp_path):
+    def export(transform, source="scaled"):
+        keys = {"preprocess": {"from": tmp_path / transform}, "verify": "none"}
+        return export_pipeline.export(f"{__file__}:{source}", tmp_path / "out", **keys).version
+
+    shutil.copytree(project / "alone", tmp_path / "words/1")
+    assert export("words") == 1
+    shutil.copytree(project / "alone", tmp_path / "words/2")
+    (tmp_path / "words/2/transform_fn/assets/islands").write_text("b\na\nc\n")
+    with pytest.raises(Refused, match=r"version 1, but its transform .*\(words/1\)"):
+        export("words")
+    assert export("words/2") == 2
+
+
+def test_no_folder_of_ours_is_in_a_version(project):
+    for name in ("bundle", "alone"):
+        assert holders(project / name, tempfile.gettempdir()) == []
+
+
+def test_data_that_is_rewritten_meanwhile_is_not_kept(tmp_path):
+    write(tmp_path, {"f.py": "", "rows.csv": "x\n1\n", "made/file": ""})
+    given = {"name": "m", "preprocess": {"fn": "f.py:f", "data": "rows.csv"}}
+    cached = CachedAnalysis(str(tmp_path), settings_from(given, tmp_path).preprocess, ())
+    write(tmp_path, {"rows.csv": "x\n2\n"})
+
+    with pytest.raises(Refused, match=r"preprocess\.data` was written to"):
+        cached.keep(tmp_path / "made", [])
+
+
 def save_tf1(folder, build, signature, tag):
     v1 = tf.compat.v1
     with tf.Graph().as_default(), v1.Session() as session:
@@ -313,6 +370,7 @@ def test_a_tf1_transform_with_sparse_inputs_feeds_a_tf1_model(tmp_path):
     shutil.rmtree(tmp_path / "out")
     (tmp_path / "words").unlink()
 
+    assert holders(Path(result.path), str(tmp_path)) == []
     assert list(SavedModel(result.path).signatures) == ["serving_default", "serving_examples"]
     with CppModel(result.path) as served:
         assert served.run("serving_default", {"A word": ["a", "", "z"]})["y"].tolist() == [0, 3, 21]

@@ -9,6 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 
+from export_pipeline.config.fields import FunctionName
+from export_pipeline.reads.watch import Watch
 from export_pipeline.tft_analysis import schemas
 from export_pipeline.tft_analysis.columns import Column, infer_columns
 from export_pipeline.tft_analysis.function import PreprocessingFunction
@@ -176,7 +178,9 @@ def test_data_that_the_function_cannot_take_is_explained(tmp_path, function, nam
 
 def test_the_files_that_the_function_reads_are_noted(function):
     reads_files = function("reads_files")
-    reads_files.fit({"x": Column("float32", ()), "s": Column("string", ())}, "")
-    names = {file.rpartition("/")[2] for file in reads_files.files()}
+    name = FunctionName(f"{reads_files.function.__code__.co_filename}:reads_files")
+    with (watch := Watch(name)).watching():
+        reads_files.fit({"x": Column("float32", ()), "s": Column("string", ())}, "")
+    names = {read["path"].rpartition("/")[2] for read in watch.reads()}
 
     assert {"functions.py", "factor.txt", "words.txt"} <= names

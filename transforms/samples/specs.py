@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.redaction import may_quote_rows
 
 Shape = tuple[int | None, ...]
 
@@ -47,6 +48,9 @@ class NamesMismatch(ExportError):
 
 class BadValue(ValueError):
     """A value or a row does not fit. Whoever knows the file and the line adds them."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(may_quote_rows(message))
 
 
 def dtype_text(dtype: np.dtype[Any]) -> str:

@@ -21,35 +21,35 @@ class Chain:
         self, transform: Transform, signature: Any = None, label: str | None = None
     ) -> None:
         """Without a signature it gives every output of the transform that needs no `label`."""
-        self._transform, self._signature = transform, signature
+        self.transform, self._signature = transform, signature
         if signature is None:
-            self._links = {}
+            self.links = {}
             self.outputs = [
                 n for n in sorted(transform.outputs) if label not in transform.needs([n])
             ]
         else:
-            self._links = join(transform.outputs, signature.structured_input_signature[1])
-            self.outputs = sorted({link.output for link in self._links.values()})
+            self.links = join(transform.outputs, signature.structured_input_signature[1])
+            self.outputs = sorted({link.output for link in self.links.values()})
         needed = transform.needs(self.outputs)
         self.features = {name: RawFeature(name, transform.inputs[name]) for name in needed}
-        fixed = [link.spec.shape[0] for link in self._links.values() if link.is_batched]
-        self._batch = next(filter(None, fixed), None)
+        fixed = [link.spec.shape[0] for link in self.links.values() if link.is_batched]
+        self.batch = next(filter(None, fixed), None)
 
     def functions(self) -> tuple[Any, Any]:
         """To be saved: one that takes raw features by name, and one that takes tf.Examples."""
-        pruned = self._transform.pruned(self.outputs)
-        specs = {name: feature.spec(self._batch) for name, feature in self.features.items()}
+        pruned = self.transform.pruned(self.outputs)
+        specs = {name: feature.spec(self.batch) for name, feature in self.features.items()}
 
         @tf.function(input_signature=[specs], autograph=False)
         def plain(features: Features) -> Features:
-            return self._finish(pruned(raw.from_plain(self.features, features)))
+            return self.finish(pruned(raw.from_plain(self.features, features)))
 
         @tf.function(
-            input_signature=[tf.TensorSpec([self._batch], tf.string, EXAMPLES_INPUT)],
+            input_signature=[tf.TensorSpec([self.batch], tf.string, EXAMPLES_INPUT)],
             autograph=False,
         )
         def parsing(examples: tf.Tensor) -> Features:
-            return self._finish(pruned(raw.from_examples(self.features, examples)))
+            return self.finish(pruned(raw.from_examples(self.features, examples)))
 
         return plain, parsing
 
@@ -70,7 +70,7 @@ class Chain:
         return plain, parsing
 
     def _one_after_the_other(self, given: Features, rows: int) -> Features:
-        transform = self._transform
+        transform = self.transform
         others = {name: tensor for name, tensor in transform.inputs.items() if name not in given}
         try:
             fillers = {
@@ -79,13 +79,13 @@ class Chain:
             transformed = transform.whole({**fillers, **given})
         except (tf.errors.OpError, ValueError):  # It checks a feature that the bundle does without.
             transformed = transform.pruned(self.outputs)(given)
-        answer = self._finish(transformed)
+        answer = self.finish(transformed)
         parts = tf.nest.flatten(answer, expand_composites=True)
         return dict(zip(naming.output_names(answer, "The bundle"), parts, strict=True))
 
-    def _finish(self, transformed: Features) -> Mapping[str, Any]:
+    def finish(self, transformed: Features) -> Mapping[str, Any]:
         if self._signature is None:
             return {name: transformed[name] for name in self.outputs}
         return self._signature(
-            **{name: link.value(transformed) for name, link in self._links.items()}
+            **{name: link.value(transformed) for name, link in self.links.items()}
         )

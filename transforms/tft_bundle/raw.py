@@ -64,9 +64,12 @@ class RawFeature:
         )
         return tf.io.FixedLenFeature(self._row, dtype, default)
 
-    def filler(self, rows: int) -> Any:
-        """A stand-in, for running a whole transform without this feature."""
-        return self.from_plain(tf.zeros([n or 1 for n in self.spec(rows).shape], self.dtype))
+    def filler(self, rows: int, value: Any = None) -> Any:
+        """A stand-in that holds only `value`, or else zeros."""
+        shape = [n or 1 for n in self.spec(rows).shape]
+        return self.from_plain(
+            tf.constant(value, self.dtype, shape) if value else tf.zeros(shape, self.dtype)
+        )
 
 
 def from_plain(features: Mapping[str, RawFeature], values: Mapping[str, Any]) -> dict[str, Any]:

@@ -53,6 +53,12 @@ class Transform:
             name for name, raw in self.inputs.items() if any(p.op in reached for p in _parts(raw))
         )
 
+    def looks_up(self, output: str) -> bool:
+        """Whether an output holds whole numbers that a table has a part in."""
+        reached = _ancestors(part.op for part in _parts(self.outputs[output]))
+        has_table = any(tensor.dtype == tf.resource for op in reached for tensor in op.outputs)
+        return has_table and self.outputs[output].dtype.is_integer
+
     def whole(self, raw: Features) -> Features:
         """Runs the function as it was saved, on all of its inputs."""
         given = _parts({name: raw[name] for name in self.inputs})

@@ -50,7 +50,8 @@ def digests(
     assets = [file_digest(model.folder / "assets" / asset.filename) for asset in model.assets]
     # Restoring says which stored tensor each variable gets; saving only adds generated names.
     restore = Ref.parse(model.meta_graph.saver_def.restore_op_name).node
-    hasher = _GraphHasher(model.program, [restore, *model.serving_reach().top], with_names)
+    roots = [*filter(None, [restore]), *model.serving_reach().top]
+    hasher = _GraphHasher(model.program, roots, with_names)
     signatures = {
         name: [
             (side, key, hasher.top_tensor(info.name), info.dtype, str(info.tensor_shape))
@@ -79,9 +80,9 @@ class _GraphHasher:
     def top(self) -> str:
         return self._body(self._program.top, list(self._top), ())
 
-    def top_tensor(self, name: str) -> tuple[int, int]:
-        ref = Ref.parse(name)
-        return self._top[ref.node], ref.output
+    def top_tensor(self, name: str) -> tuple[int | None, int]:
+        ref = Ref.parse(name)  # A sparse tensor has no name, and an asset may go unused.
+        return self._top.get(ref.node), ref.output
 
     def _body(self, body: Body, names: list[str], results: Iterable[Ref]) -> str:
         index = {name: position for position, name in enumerate([*body.arguments, *names])}
