@@ -14,7 +14,7 @@ HELP = "Check that a model answers as its source does, and publish nothing."
 _KEYS = (
     *("samples", "label", "encoding", "max_error", "min_agreement", "max_accuracy_drop", "verify"),
     *("precision", "signatures", "args", "device", "server", "timeout", "trust_lambda_layers"),
-    *("outputs", "quality", "slices", "baseline"),
+    *("outputs", "quality", "slices", "baseline", "allow_nan"),
 )
 
 
@@ -58,11 +58,12 @@ def run(options: argparse.Namespace) -> int:
 def _print_figures(gate: dict[str, Any]) -> None:
     console = terminal.stdout()
     columns = ("error", "at most", "agreement", "at least")
-    table = terminal.table("signature", "output", "loader", *columns, right=columns)
+    table = terminal.table("signature", "output", "kind", "loader", *columns, right=columns)
     for row in gate["outputs"]:
         numbers = (row[key] for key in ("error", "error_limit", "agreement", "agreement_limit"))
         cells = ("" if number is None else f"{number:.4g}" for number in numbers)
-        table.add_row(*map(terminal.text, (row["signature"], row["output"], row["loader"], *cells)))
+        names = (row[key] for key in ("signature", "output", "kind", "loader"))
+        table.add_row(*map(terminal.text, (*names, *cells)))
     if gate["outputs"]:
         console.print(table, "")
     if latency := gate["latency"]:

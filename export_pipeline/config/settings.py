@@ -134,6 +134,9 @@ class Settings(Section):
     max_accuracy_drop: values.Share | None = Field(
         None, description="The most accuracy that may be lost on labelled samples, from 0 to 1."
     )
+    allow_nan: Annotated[list[values.Word], values.OneOrMore] = Field(
+        [], description="Patterns of weights that are meant to hold NaN or infinity."
+    )
     quality: dict[values.MetricField, Bounds] = Field(
         {}, description="Limits on metrics, such as {auc: {at_least: 0.9, worse_than_live: 0.005}}."
     )

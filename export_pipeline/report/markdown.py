@@ -47,6 +47,9 @@ def _details(export: Export) -> Iterator[str]:
     result = export.result
     if error := result.get("error"):
         yield "<pre>" + "\n".join(map(_escaped, error[:_LONGEST_TEXT].split("\n"))) + "</pre>"
+    if kinds := {one["output"]: one["kind"] for one in export.outputs if "kind" in one}:
+        judged = (f"{_literal(name)} as {kind}" for name, kind in list(kinds.items())[:_MOST_ROWS])
+        yield f"Judged: {', '.join(judged)}."
     if rows := quality.metric_rows(export.section("quality")):
         yield f"Quality: {_escaped(quality.caption(result))}."
         yield from _table(rows)

@@ -1,8 +1,8 @@
 """The verify stage: the gate, and then the warm-up requests."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from export_pipeline.stages import formats
 from export_pipeline.stages.port import needs_samples
@@ -12,12 +12,15 @@ from export_pipeline.stages.warmup import warm_up, warm_up_failure
 from export_pipeline.stages.work import Notes, RefusedWithNotes, Work
 from export_pipeline.transforms.errors import Refused
 from export_pipeline.transforms.gate.check import Live, Trial, check
+from export_pipeline.transforms.gate.diverged import diverged_weights
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.report import Report
+from export_pipeline.transforms.gate.rounding import rounded_signatures
 from export_pipeline.transforms.precision.blame import blame
 from export_pipeline.transforms.precision.detect import precision_of
 from export_pipeline.transforms.precisions import precision_named
 from export_pipeline.transforms.savedmodel.model import SavedModel
+from export_pipeline.transforms.text import listing
 
 _MOST_FAILURES_SHOWN = 8
 _MOST_TENSORS_BLAMED = 5
@@ -75,16 +78,10 @@ def _gate(work: Work, result: Path) -> Report:
     assert work.reference
     settings, plan = work.settings, work.notes.get("plan", {})
     source_precision, precision = plan.get("source_precision"), plan.get("precision")
-    if (
-        settings.verify == "outputs"
-        and precision_named(precision).needs_samples
-        and not settings.samples
-    ):
-        _ask_for_samples(work, result)
+    _refuse_diverged(result, settings.allow_nan)
+    rounded = rounded_signatures(work.reference, result, work.signatures) if precision else set()
     # A source that is partly narrow already still changes if other parts of it are narrowed.
-    changes = precision == source_precision != "float32" and (
-        plan.get("ops") or _rounds_anew(work.reference, result)
-    )
+    changes = precision == source_precision != "float32" and (plan.get("ops") or rounded)
     limits = Limits.of(settings, None if changes else source_precision, precision)
     if changes_kernels(work):
         fusing = Limits().for_tracing(source_precision).default_error
@@ -105,6 +102,8 @@ def _gate(work: Work, result: Path) -> Report:
             live=live,
             encoding=settings.encoding,
             xla=settings.server.xla,
+            rounded=rounded,
+            needs_samples=needs_samples(work) if precision_named(precision).needs_samples else None,
         )
     )
     if report.failures:
@@ -112,25 +111,13 @@ def _gate(work: Work, result: Path) -> Report:
     return report
 
 
-def _rounds_anew(source: Path, result: Path) -> bool:
-    """Whether the result stores a weight narrow in a way that the source does not."""
-    before, after = SavedModel(source).checkpoint, SavedModel(result).checkpoint
-    old = before.encodings if before else {}
-    return bool(after and any(old.get(key) != new for key, new in after.encodings.items()))
-
-
-def _narrows(plan: dict[str, Any]) -> bool:
-    return any(tensor["bytes"] < tensor["source_bytes"] for tensor in plan.get("tensors", ()))
-
-
-def _ask_for_samples(work: Work, result: Path) -> None:
-    """What coarse rounding costs depends on the inputs, so made-up ones prove too little."""
-    plan = work.notes["plan"]
-    takes_inputs = [bool(signature.inputs) for signature in SavedModel(result).signatures.values()]
-    # A model such as a counter shows its state without inputs, and has nothing to round.
-    is_untouched = "tensors" in plan and not _narrows(plan) and not all(takes_inputs)
-    if any(takes_inputs) and not is_untouched:
-        raise needs_samples(work)
+def _refuse_diverged(result: Path, allowed: list[str]) -> None:
+    if found := dict(diverged_weights(result, allowed)):
+        raise Refused(
+            f"{sum(found.values()):,} values of {listing(found)} are NaN or infinite, as after "
+            "training that diverged. Export an earlier checkpoint or, if they are meant, set "
+            f"`allow_nan: {json.dumps(list(found))}`."
+        )
 
 
 def _refusal(work: Work, result: Path, report: Report) -> Refused:

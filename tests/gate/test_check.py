@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.gate.check import Live, Trial, check
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.live import record_live_answers
@@ -224,43 +224,53 @@ def test_a_source_without_one_finite_answer_does_not_pass(tmp_path):
         check(Trial(folder, folder))
 
 
-@pytest.fixture(scope="module")
-def several(tmp_path_factory):
-    signatures = {
+def plain_signatures():
+    return {
         "serving_default": traced(lambda x: {"y": tf.debugging.check_numerics(x, "NaN!")}, X),
         "ids": traced(
             lambda ids, more: {"y": ids + more}, IDS, tf.TensorSpec([], tf.int64, "more")
         ),
-        "sound": traced(lambda words: {"y": tf.audio.decode_wav(words[0])[0]}, WORDS),
     }
-    return save(tmp_path_factory.mktemp("several"), signatures)
 
 
-def test_signatures_that_the_samples_do_not_fit_are_named(several, tmp_path):
+@pytest.fixture(scope="module")
+def soundless(tmp_path_factory):
+    return save(tmp_path_factory.mktemp("soundless"), plain_signatures())
+
+
+@pytest.fixture(scope="module")
+def several(tmp_path_factory):
+    sound = traced(lambda words: {"y": tf.audio.decode_wav(words[0])[0]}, WORDS)
+    return save(tmp_path_factory.mktemp("several"), plain_signatures() | {"sound": sound})
+
+
+def test_signatures_that_the_samples_do_not_fit_are_named(several, soundless, tmp_path):
     samples = save_samples(tmp_path / "rows.npz", x=np.ones(40), other=np.ones(40))
-    report = check(Trial(several, several, samples=samples))
+    with pytest.raises(Refused, match=r"sound accepts none.*`samples: \{sound: FILE\}`"):
+        check(Trial(several, several, samples=samples))
+    report = check(Trial(several, several, samples=samples, compares=False))
+    assert any(warning.startswith("sound was NOT checked") for warning in report.warnings)
+    report = check(Trial(soundless, soundless, samples=samples))
     notes = report.to_json()
     assert (notes["inputs"], notes["rows"], notes["generated_for"]) == ("samples", 40, ["ids"])
-    assert list(notes["unchecked"]) == ["sound"]
-    assert any(warning.startswith("sound was NOT checked") for warning in report.warnings)
     assert any(warning.startswith("ids was checked on generated") for warning in report.warnings)
 
 
-def test_samples_that_cannot_be_used_are_errors(several, tmp_path):
+def test_samples_that_cannot_be_used_are_errors(soundless, tmp_path):
     unfit = save_samples(tmp_path / "unfit.npz", p=[1.0], q=[1.0])
     rejected = save_samples(tmp_path / "nan.npz", x=[np.nan, 1.0], other=[0, 0])
     fine = save_samples(tmp_path / "fine.npz", x=[1.0], grade=["good"])
     for options, reason in (
-        ({}, "needs samples: sound"),
         ({"samples": unfit}, r"unfit\.npz.*'x'"),
         ({"samples": {"serving": fine}}, "names the signature 'serving'"),
         ({"samples": rejected}, r"source itself cannot answer.*nan\.npz, rows.*NaN!"),
         ({"samples": fine, "label": "class"}, "'class'"),
         ({"samples": fine, "label": "grade", "limits": Limits(None, None, 0.1)}, "No output pre"),
         ({"limits": Limits({"z": 0.1})}, "max_error names the output 'z'"),
+        ({"limits": Limits(kinds={"z": "ids"})}, "outputs names the output 'z'"),
     ):
         with pytest.raises(ExportError, match=reason):
-            check(Trial(several, several, **options))
+            check(Trial(soundless, soundless, **options))
 
 
 def test_signatures_that_feed_the_same_tensor_share_samples(tmp_path):

@@ -16,7 +16,9 @@ from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.runtime.timing import Timing
 
 NAN, INF = np.nan, np.inf
-UNSET = SimpleNamespace(max_error=None, min_agreement=None, max_accuracy_drop=None, quality={})
+UNSET = SimpleNamespace(
+    max_error=None, min_agreement=None, max_accuracy_drop=None, quality={}, outputs={}
+)
 
 
 def judge(source, result, labels=None, **limits):

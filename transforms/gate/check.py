@@ -1,14 +1,21 @@
-"""The gate itself. One model is in memory at a time, and the source is run once if all is well."""
+"""The gate itself. One model is in memory at a time, and the source is run once if all is well.
 
-from collections.abc import Mapping
+Calls and answers lie in temporary files, so memory does not grow with the rows.
+"""
+
+import functools
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.gate.compare import Verdict, compare
+from export_pipeline.transforms.errors import ExportError, Refused
+from export_pipeline.transforms.gate.compare import Comparison, Reference, Verdict
+from export_pipeline.transforms.gate.doubts import shifted_doubts, too_little_compared
 from export_pipeline.transforms.gate.latency import compare_latency
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.live import LiveAnswers
+from export_pipeline.transforms.gate.producers import producers_of
 from export_pipeline.transforms.gate.report import Report
 from export_pipeline.transforms.passes.hosts import refuse_unrunnable
 from export_pipeline.transforms.runtime.call import Call
@@ -23,9 +30,11 @@ from export_pipeline.transforms.runtime.runner import (
     session_config,
 )
 from export_pipeline.transforms.runtime.timing import Timing
-from export_pipeline.transforms.samples.calls import Samples, plan_calls
+from export_pipeline.transforms.samples.calls import CallPlan, Samples, plan_calls
 from export_pipeline.transforms.savedmodel.endpoints import endpoints
 from export_pipeline.transforms.savedmodel.interface import interface_of, signature_changes
+from export_pipeline.transforms.spool import Spool
+from export_pipeline.transforms.text import listing
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,19 @@ class Trial:
     encoding: str | None = None
     xla: bool = False
     """Whether the server may compile."""
+    rounded: Collection[str] = ()
+    """The result's signatures that the port has rounded, for which made-up inputs prove less."""
+    needs_samples: Refused | None = None
+    """What to raise if one of those has no samples, where made-up inputs can never be enough."""
+
+
+@dataclass
+class _Judged:
+    """What came of a result's answers in one loader."""
+
+    verdict: Verdict | None = None
+    failures: list[str] = field(default_factory=list)
+    has_answered: bool = False
 
 
 def check(trial: Trial) -> Report:
@@ -67,12 +89,22 @@ class _Check:
     def __init__(self, trial: Trial, source: ModelRunner) -> None:
         self._trial, self._source = trial, source
         self._report = Report("outputs" if trial.compares else "load")
-        self._wanted: list[Outcome] = []
+        self._wanted: Sequence[Outcome] = ()
+        self._shifted: Sequence[Call] = ()
+        self._wanted_shifted: Sequence[Outcome] = ()
         self._source_timing: Timing | None = None
 
     @property
-    def _calls(self) -> list[Call]:
+    def _calls(self) -> Sequence[Call]:
         return self._report.calls
+
+    @functools.cached_property
+    def _reference(self) -> Reference:
+        return self._study(self._wanted)
+
+    def _study(self, answers: Sequence[Outcome]) -> Reference:
+        producers = producers_of(self._source.model, self._source.signatures)
+        return Reference(self._calls, answers, self._trial.limits, producers)
 
     def run(self) -> Report:
         trial, source, report = self._trial, self._source, self._report
@@ -85,6 +117,8 @@ class _Check:
                     step(result)
         if trial.compares and not report.failures:
             report.account_for_gaps(self._wanted)
+            verdict = report.verdicts["cpp"]
+            report.failures += too_little_compared(self._reference, verdict, trial.rounded)
             report.account_for_label(trial.label, trial.limits)
         return report
 
@@ -112,16 +146,31 @@ class _Check:
             rounds,
             trial.encoding,
         )
-        if trial.compares and not trial.samples:
-            plan.refuse_unchecked()
         report.calls = plan.calls
+        if trial.compares:
+            self._refuse_unvouched(plan)
+            self._shifted = plan.shifted(trial.rounded)
         for name, complaint in plan.unchecked.items():
-            report.leave_unchecked(name, complaint)
+            report.leave_unchecked(name, f"it accepts no generated input ({complaint})")
         report.warnings += [
             f"{name} was checked on generated inputs, as the samples do not fit it: {reason}"
             for name, reason in plan.unfitted.items()
             if name not in plan.unchecked
         ]
+
+    def _refuse_unvouched(self, plan: CallPlan) -> None:
+        trial = self._trial
+        lacking = sorted({*plan.generated, *plan.unchecked}.intersection(trial.rounded))
+        if not (trial.needs_samples and lacking):
+            return plan.refuse_unchecked()
+        if not trial.samples:
+            raise trial.needs_samples
+        why = f" ({plan.unfitted[lacking[0]]})" if lacking[0] in plan.unfitted else ""
+        raise Refused(
+            f"{trial.needs_samples} Those given do not fit {listing(lacking)}{why}, which it "
+            f"changes too. Write `samples: {{{lacking[0]}: FILE, ...}}`, with a file for each "
+            "signature, or keep only the others under `signatures`."
+        )
 
     def _run_source(self, _: ModelRunner) -> None:
         source, report = self._source, self._report
@@ -139,6 +188,8 @@ class _Check:
                 )
         timed = self._timed_call()
         self._source_timing = source.timing(timed) if timed else None
+        if self._shifted:
+            self._wanted_shifted = source.answer(self._shifted)
         self._check_live()
         source.unload()
 
@@ -164,8 +215,14 @@ class _Check:
         if error := result.load_error("cpp"):
             self._report.failures.append(_cannot("load", "cpp", error))
             return
-        self._record("cpp", self._wanted, result.answer(self._calls))
-        if not self._report.failures:
+        report = self._report
+        self._record("cpp", self._judge("cpp", result.answers(self._calls)))
+        if self._shifted and not report.failures:
+            got = result.answer(self._shifted)
+            report.failures += shifted_doubts(
+                self._reference, self._shifted, self._wanted_shifted, got
+            )
+        if not report.failures:
             self._time(result)
 
     def _time(self, result: ModelRunner) -> None:
@@ -179,8 +236,8 @@ class _Check:
         load_error = result.load_error("python")
         got = result.answer(self._calls, "python")
         result.unload()
-        if not load_error and not self._judge("python", self._wanted, got)[1]:
-            self._record("python", self._wanted, got)
+        if not load_error and not (judged := self._judge("python", got)).failures:
+            self._record("python", judged)
             return
         source_error = self._source.load_error("python")
         again = self._source.answer(self._calls, "python")
@@ -191,11 +248,11 @@ class _Check:
             self._report.failures.append(_cannot("load", "python", load_error))
         elif not load_error:
             # Where only the result answers, it is still held to the other loader's answer.
-            wanted = [
+            wanted = Spool(
                 first if isinstance(own, LoaderError) and not isinstance(its, LoaderError) else own
                 for first, own, its in zip(self._wanted, again, got, strict=True)
-            ]
-            self._record("python", wanted, got)
+            )
+            self._record("python", self._judge("python", got, wanted))
 
     def _run_unedited(self, result: ModelRunner) -> None:
         """So far a view has stood in for the result, and it is the real files that get served."""
@@ -204,40 +261,41 @@ class _Check:
         config = session_config(self._trial.soft_placement)
         try:
             with CppModel(self._trial.result, config, result.readable, xla=result.xla) as loaded:
-                for call in self._answered_calls()[:1]:
+                for call in itertools.islice(self._answered_calls(), 1):
                     loaded.run(call.signature, call.inputs)
         except LoaderError as error:
             self._report.failures.append(_cannot("run", "cpp", error))
 
-    def _record(self, loader: Loader, wanted: list[Outcome], got: list[Outcome]) -> None:
-        verdict, failures = self._judge(loader, wanted, got)
-        if answered(got) or not self._calls:
+    def _record(self, loader: Loader, judged: _Judged) -> None:
+        if judged.has_answered or not self._calls:
             self._report.loaders.append(loader)
-        if verdict:
-            self._report.verdicts[loader] = verdict
-        self._report.failures += failures
+        if judged.verdict:
+            self._report.verdicts[loader] = judged.verdict
+        self._report.failures += judged.failures
 
     def _judge(
-        self, loader: Loader, wanted: list[Outcome], got: list[Outcome]
-    ) -> tuple[Verdict | None, list[str]]:
-        """Only the calls that the source answers count."""
-        calls, before, after = [], [], []
-        for call, answer, outcome in zip(self._calls, wanted, got, strict=True):
-            if isinstance(answer, LoaderError):
-                continue
-            if isinstance(outcome, LoaderError):
-                return None, [_cannot(f"answer {call.signature}", loader, outcome)]
-            calls.append(call)
-            before.append(answer)
-            after.append(outcome)
-        if not self._trial.compares:
-            return None, []
-        verdict = compare(calls, before, after, self._trial.limits)
-        where = "" if loader == "cpp" else f"Only in {LOADER_NAMES[loader]}: "
-        return verdict, [where + failure for failure in verdict.failures]
+        self, loader: Loader, got: Iterable[Outcome], wanted: Sequence[Outcome] | None = None
+    ) -> _Judged:
+        """Only the calls that the source answers count. `wanted` replaces its first answers."""
+        judged, comparison = _Judged(), None
+        if self._trial.compares:
+            comparison = Comparison(self._reference if wanted is None else self._study(wanted))
+        for call, answer, outcome in zip(self._calls, wanted or self._wanted, got, strict=True):
+            if not isinstance(outcome, LoaderError):
+                judged.has_answered = True
+            elif not isinstance(answer, LoaderError):
+                judged.failures.append(_cannot(f"answer {call.signature}", loader, outcome))
+                return judged
+            if comparison:
+                comparison.add(call, answer, outcome)
+        if comparison:
+            judged.verdict = comparison.verdict()
+            where = "" if loader == "cpp" else f"Only in {LOADER_NAMES[loader]}: "
+            judged.failures += [where + failure for failure in judged.verdict.failures]
+        return judged
 
-    def _answered_calls(self) -> list[Call]:
-        return [self._calls[position] for position in answered(self._wanted)]
+    def _answered_calls(self) -> Iterator[Call]:
+        return (self._calls[position] for position in answered(self._wanted))
 
     def _timed_call(self) -> Call | None:
         """The first request to the main signature."""

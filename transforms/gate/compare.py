@@ -1,38 +1,26 @@
-"""Judges a result's answers against the source's. Pure: it loads and runs nothing."""
+"""Judges a result's answers against the source's, a batch at a time. It loads and runs nothing."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from decimal import ROUND_CEILING, ROUND_FLOOR
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from export_pipeline.transforms.gate import measures
 from export_pipeline.transforms.gate.accuracy import Labelled
+from export_pipeline.transforms.gate.kinds import Producer, Producers
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.measures import Array
-from export_pipeline.transforms.text import output_name, rounded
+from export_pipeline.transforms.gate.output import Output
+from export_pipeline.transforms.gate.profile import Profile
+from export_pipeline.transforms.gate.tally import Figure, Tally
+from export_pipeline.transforms.text import output_name
 
 if TYPE_CHECKING:
     from export_pipeline.transforms.runtime.call import Call
 
 Answer = Mapping[str, Array]
+Outcome = Answer | Exception
 
-
-@dataclass(frozen=True)
-class Figure:
-    """One output, measured. A figure that does not apply to it is None."""
-
-    signature: str
-    output: str
-    error: float | None = None
-    error_limit: float | None = None
-    agreement: float | None = None
-    agreement_limit: float | None = None
-
-    @property
-    def measured(self) -> bool:
-        return self.error is not None or self.agreement is not None
+_MOST_MISMATCHES = 5
 
 
 @dataclass
@@ -45,6 +33,9 @@ class Verdict:
 
     new_non_finite: int = 0
     """How many NaNs and infinities the result gives where the source does not."""
+
+    excess: float = 0.0
+    """The worst figure of any output, as a multiple of what is allowed."""
 
     @property
     def passed(self) -> bool:
@@ -64,124 +55,122 @@ class Verdict:
 
 
 def compare(
-    calls: Sequence["Call"], source: Sequence[Answer], result: Sequence[Answer], limits: Limits
+    calls: Sequence["Call"], source: Sequence[Outcome], result: Iterable[Outcome], limits: Limits
 ) -> Verdict:
     """Compares the answers that two models gave to the same calls, one for each call."""
-    by_signature: dict[str, list[tuple[Call, Answer, Answer]]] = {}
-    for asked in zip(calls, source, result, strict=True):
-        by_signature.setdefault(asked[0].signature, []).append(asked)
-
-    verdict = Verdict()
-    for asked in zip(calls, source, result, strict=True):
-        verdict.labelled.add(*asked)
-    for signature, group in by_signature.items():
-        _, before, after = zip(*group, strict=True)
-        if mismatches := list(dict.fromkeys(_mismatches(signature, before, after))):
-            verdict.failures += mismatches[:5]
-            continue
-        for output in sorted(before[0]):
-            pairs = [(call, wanted[output], got[output]) for call, wanted, got in group]
-            is_labelled = (signature, output) in verdict.labelled.classified()
-            _Output(signature, output, pairs, limits).judge(verdict, is_labelled)
-    verdict.failures += verdict.labelled.failures(limits)
-    return verdict
+    return Reference(calls, source, limits).judge(result)
 
 
-def _mismatches(
-    signature: str, source: Sequence[Answer], result: Sequence[Answer]
-) -> Iterator[str]:
-    for wanted, got in zip(source, result, strict=True):
-        if set(wanted) != set(got):
-            yield f"{signature} gives the outputs {sorted(got)}, not {sorted(wanted)}."
-            continue
-        for output, value in wanted.items():
-            name, other = output_name(signature, output), got[output]
-            if other.dtype != value.dtype:
-                yield f"{name} has the dtype {other.dtype}, not {value.dtype}."
-            elif other.shape != value.shape:
-                yield f"{name} has the shape {list(other.shape)}, not {list(value.shape)}."
+class Reference:
+    """The source's answers, studied once for any number of results. Only answered calls count.
 
-
-class _Output:
-    """The values of one output in every call: the source's, and the result's."""
+    It keeps none of them, so sequences that lie on disk stay there.
+    """
 
     def __init__(
-        self, signature: str, output: str, pairs: list[tuple["Call", Array, Array]], limits: Limits
+        self,
+        calls: Sequence["Call"],
+        answers: Sequence[Outcome],
+        limits: Limits,
+        producers: Producers | None = None,
     ) -> None:
-        self._signature, self._output = signature, output
-        self._pairs = [(source, result) for _, source, result in pairs]
-        # Shares are of real rows: one that pads a fixed batch would count many times.
-        self._real = [(call.without_padding(a), call.without_padding(b)) for call, a, b in pairs]
-        self._name = output_name(signature, output)
-        self._error_limit = limits.error_for(signature, output)
-        self._agreement_limit = limits.agreement_for(signature, output)
+        self.calls, self.answers, self.limits = calls, answers, limits
+        profiles: dict[tuple[str, str], Profile] = {}
+        labelled = Labelled(limits.kinds)
+        self.sampled: set[str] = set()
+        self.made_up: set[str] = set()
+        """Signatures, by where their inputs come from. One that takes none is in neither."""
+        for call, answer in self._answered():
+            labelled.add(call, answer, answer)
+            if call.inputs:
+                (self.sampled if call.origin else self.made_up).add(call.signature)
+            for key, values in _by_output(call, answer):
+                profiles.setdefault(key, Profile(values)).add(values, call.rows)
+        for call, answer in self._answered():
+            for key, values in _by_output(call, answer):
+                profiles[key].pick(values)
+        self.outputs = {
+            key: Output(
+                key,
+                profile,
+                (producers or {}).get(key, Producer()),
+                limits,
+                is_labelled=key in labelled.classified(),
+                are_real_rows=key[0] not in self.made_up,
+            )
+            for key, profile in profiles.items()
+        }
 
-    def judge(self, verdict: Verdict, is_labelled: bool) -> None:
-        error = None
-        if measures.is_float(self._pairs[0][0]):
-            source, result = map(measures.widened, _joined(self._pairs))
-            difference = measures.float_difference(source, result, self._error_limit)
-            verdict.failures += self._float_failures(difference, source.size)
-            verdict.new_non_finite += difference.new_non_finite
-            error, what = difference.error, "top classes"
-            same, total = self._top_classes(difference.scale, is_labelled)
+    def judge(self, answers: Iterable[Outcome], hurry: bool = False) -> Verdict:
+        """With `hurry`, it takes no more answers once the result is sure to fail."""
+        comparison = Comparison(self)
+        for asked in zip(self.calls, self.answers, answers, strict=True):
+            comparison.add(*asked)
+            if hurry and comparison.is_beyond_hope:
+                break
+        return comparison.verdict()
+
+    def _answered(self) -> Iterator[tuple["Call", Answer]]:
+        for call, answer in zip(self.calls, self.answers, strict=True):
+            if not isinstance(answer, Exception):
+                yield call, answer
+
+
+class Comparison:
+    """One result against a reference. It takes the calls in any order."""
+
+    def __init__(self, reference: Reference) -> None:
+        self._limits = reference.limits
+        self._tallies = {key: Tally(output) for key, output in reference.outputs.items()}
+        self._labelled = Labelled(self._limits.kinds)
+        self._mismatches: dict[str, str] = {}
+        """Each sentence, with its signature."""
+
+    def add(self, call: "Call", wanted: Outcome, got: Outcome) -> None:
+        if isinstance(wanted, Exception):
+            return
+        if isinstance(got, Exception):
+            self._mismatches[f"{call.signature} fails with: {got}"] = call.signature
+        elif mismatches := list(_mismatches(call.signature, wanted, got)):
+            self._mismatches |= dict.fromkeys(mismatches, call.signature)
         else:
-            source, result = _joined(self._real)
-            same, total, what = measures.count(source == result), source.size, "values"
-        agreement = float(same / total) if total else None
-        if agreement is not None and agreement < self._agreement_limit:
-            verdict.failures.append(
-                f"{self._name} has the source's {what} in {same} of {total} places, an agreement "
-                f"of {rounded(agreement, ROUND_FLOOR, 4)}, under the limit of "
-                f"{self._agreement_limit:g}; min_agreement: "
-                f"{rounded(agreement, ROUND_FLOOR, 4)} would pass."
-            )
-        verdict.figures.append(
-            Figure(
-                self._signature,
-                self._output,
-                error,
-                None if error is None else self._error_limit,
-                agreement,
-                None if agreement is None else self._agreement_limit,
-            )
-        )
+            self._labelled.add(call, wanted, got)
+            for key, values in _by_output(call, wanted):
+                self._tallies[key].add(values, call.without_padding(got[key[1]]))
 
-    def _float_failures(self, difference: measures.FloatDifference, size: int) -> Iterator[str]:
-        for count, fault in (
-            (difference.new_non_finite, "has a NaN or infinity that the source does not give"),
-            (difference.lost_non_finite, "is finite where the source gives a NaN or infinity"),
-            (difference.changed_masks, "does not have the source's mask value"),
-        ):
-            if count:
-                yield f"{self._name} {fault}, in {count} of {size} places; no limit allows that."
-        if difference.error is None or difference.error <= self._error_limit:
-            return
-        if not difference.scale:
-            yield f"{self._name} is not zero, where the source gives only zeros."
-            return
-        yield (
-            f"{self._name} has an error of {difference.error:.3g}, over the limit of "
-            f"{self._error_limit:g}; max_error: {rounded(difference.error, ROUND_CEILING, 2)} "
-            "would pass."
-        )
+    @property
+    def is_beyond_hope(self) -> bool:
+        return bool(self._mismatches) or any(t.is_beyond_hope for t in self._tallies.values())
 
-    def _top_classes(self, scale: float, is_labelled: bool) -> tuple[int, int]:
-        pairs = [(measures.widened(a), measures.widened(b)) for a, b in self._real if a.size]
-        probabilities = all(measures.is_probabilities(source) for source, _ in pairs)
-        if not (probabilities or is_labelled):
-            return 0, 0
-        counts = [
-            measures.top_class_counts(
-                measures.class_scores(source, probabilities),
-                measures.class_scores(result, probabilities),
-                measures.NEAR_TIE * scale,
-            )
-            for source, result in pairs
-        ]
-        return sum(same for same, _ in counts), sum(total for _, total in counts)
+    def verdict(self) -> Verdict:
+        verdict = Verdict(labelled=self._labelled)
+        if self._mismatches:
+            verdict.failures += list(self._mismatches)[:_MOST_MISMATCHES]
+            verdict.excess = math.inf
+        for (signature, _), tally in self._tallies.items():
+            if signature not in self._mismatches.values():
+                figure, failures, excess = tally.judge()
+                verdict.figures.append(figure)
+                verdict.failures += failures
+                verdict.excess = max(verdict.excess, excess)
+                verdict.new_non_finite += tally.new_non_finite
+        verdict.failures += self._labelled.failures(self._limits)
+        return verdict
 
 
-def _joined(pairs: list[tuple[Array, Array]]) -> list[Array]:
-    """All of the source's values as one flat array, and all of the result's."""
-    return [np.concatenate([a.reshape(-1) for a in side]) for side in zip(*pairs, strict=True)]
+def _by_output(call: "Call", answer: Answer) -> Iterator[tuple[tuple[str, str], Array]]:
+    """Without the rows that pad a fixed batch, which would count many times."""
+    for output in sorted(answer):
+        yield (call.signature, output), call.without_padding(answer[output])
+
+
+def _mismatches(signature: str, wanted: Answer, got: Answer) -> Iterator[str]:
+    if set(wanted) != set(got):
+        yield f"{signature} gives the outputs {sorted(got)}, not {sorted(wanted)}."
+        return
+    for output, value in wanted.items():
+        name, other = output_name(signature, output), got[output]
+        if other.dtype != value.dtype:
+            yield f"{name} has the dtype {other.dtype}, not {value.dtype}."
+        elif other.shape != value.shape:
+            yield f"{name} has the shape {list(other.shape)}, not {list(value.shape)}."

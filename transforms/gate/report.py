@@ -1,5 +1,6 @@
 """What the gate found."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -11,12 +12,13 @@ from export_pipeline.transforms.gate.latency import Latency
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.runtime.runner import Outcome, first_error
+from export_pipeline.transforms.samples.calls import no_input_accepted
 
 
 @dataclass
 class Report:
     mode: str
-    calls: list[Call] = field(default_factory=list)
+    calls: Sequence[Call] = ()
     loaders: list[str] = field(default_factory=list)
     """Those in which the result was run."""
 
@@ -54,8 +56,9 @@ class Report:
         compared = {figure.signature for figure in figures}
         for call, outcome in zip(self.calls, source_outcomes, strict=True):
             if call.signature not in compared and call.signature not in self.unchecked:
-                why = str(outcome) if isinstance(outcome, Exception) else "it has no outputs"
-                self.leave_unchecked(call.signature, why)
+                if isinstance(outcome, Exception):
+                    raise no_input_accepted(call.signature, outcome)
+                self.leave_unchecked(call.signature, "it has no outputs")
         self.warnings += [
             f"Output {figure.output!r} of {figure.signature} had no finite value to compare."
             for figure in figures
@@ -76,10 +79,7 @@ class Report:
 
     def leave_unchecked(self, signature: str, why: str) -> None:
         self.unchecked[signature] = why
-        self.warnings.append(
-            f"{signature} was NOT checked: the source gave no answer to generated inputs ({why}). "
-            "Give it a file of its own under `samples`."
-        )
+        self.warnings.append(f"{signature} was NOT checked: {why}.")
 
     def to_json(self) -> dict[str, Any]:
         """The manifest's `gate` section."""
@@ -89,12 +89,16 @@ class Report:
             for figure in verdict.figures
         ]
         overall = Verdict([f for verdict in self.verdicts.values() for f in verdict.figures])
-        sampled = [call for call in self.calls if call.origin]
+        # Signatures that share a file see the same rows, so these are not added up.
+        sampled, others, generated = Counter[str](), Counter[str](), set()
+        for call in self.calls:
+            (sampled if call.origin else others)[call.signature] += call.rows * (not call.repeated)
+            generated |= {call.signature} if call.generated else set()
         return {
             "mode": self.mode,
             "inputs": "samples" if sampled else "generated" if self.calls else None,
-            "rows": _most_rows(sampled or self.calls),
-            "generated_for": sorted({call.signature for call in self.calls if call.generated}),
+            "rows": max((sampled or others).values(), default=0),
+            "generated_for": sorted(generated),
             "loaders": self.loaders,
             "skipped": self.skipped,
             "unchecked": self.unchecked,
@@ -105,13 +109,6 @@ class Report:
             "latency": self.latency and self.latency.to_json(),
             "accuracy": self.labelled.accuracy(),
         }
-
-
-def _most_rows(calls: list[Call]) -> int:
-    """Signatures that share a file see the same rows, so these are not added up."""
-    firsts = [call for call in calls if not call.repeated]
-    names = {call.signature for call in firsts}
-    return max((sum(c.rows for c in firsts if c.signature == name) for name in names), default=0)
 
 
 def _live_json(live: Verdict) -> dict[str, Any]:

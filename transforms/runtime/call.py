@@ -21,6 +21,8 @@ class Call:
     origin: str | None = None
     """The sample file and rows, for messages; None unless the inputs are samples."""
     repeated: bool = False
+    shift: str = ""
+    """For made-up inputs of an unusual size or offset, how they were moved."""
 
     @property
     def generated(self) -> bool:

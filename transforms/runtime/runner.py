@@ -6,7 +6,7 @@ import gc
 import os
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, Self
 
@@ -26,6 +26,7 @@ from export_pipeline.transforms.runtime.loaders import (
 from export_pipeline.transforms.runtime.timing import QUICK, THOROUGH, Timing, repeat
 from export_pipeline.transforms.savedmodel.endpoints import Arrays
 from export_pipeline.transforms.savedmodel.model import SavedModel
+from export_pipeline.transforms.spool import Spool
 
 Loader = Literal["cpp", "python"]
 LOADER_NAMES: dict[Loader, str] = {"cpp": "the C++ loader", "python": "the Python loader"}
@@ -105,20 +106,25 @@ class ModelRunner:
         """Ways to try out made-up inputs: in the C++ loader, and failing that in Python's."""
         return [self._attempt_briefly, functools.partial(self.attempt, loader="python")]
 
-    def answer(self, calls: Sequence[Call], loader: Loader = "cpp") -> list[Outcome]:
+    def answer(self, calls: Sequence[Call], loader: Loader = "cpp") -> Sequence[Outcome]:
         """Makes the calls in order. If the model does not load, that is the outcome of each."""
+        return Spool(self.answers(calls, loader))
+
+    def answers(self, calls: Sequence[Call], loader: Loader = "cpp") -> Iterator[Outcome]:
+        """Like `answer`, but each call is made when its outcome is asked for."""
         named = _files_named(calls) - self.readable if self.uses_files else set()
         self.readable |= named
         if named or (self._used and self.remembers):
             self.unload()
         if error := self.load_error(loader):
-            return [error] * len(calls)
+            yield from [error] * len(calls)
+            return
         progress = Progress(f"running the {self._role} in {LOADER_NAMES[loader]}", len(calls))
-        outcomes = []
         for call in calls:
-            outcomes.append(self.attempt(call, loader))
+            is_odd = call.shift and loader == "cpp"
+            outcome = self._attempt_briefly(call) if is_odd else self.attempt(call, loader)
             progress.advance()
-        return outcomes
+            yield outcome
 
     def attempt(self, call: Call, loader: Loader = "cpp") -> Outcome:
         """Makes one call, in whatever state the model is. Raises only if it does not load."""

@@ -1,7 +1,7 @@
 """What the gate asks a model: the samples where they fit, and generated inputs elsewhere."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,12 @@ from export_pipeline.transforms.runtime.loaders import LoaderError, TimedOut
 from export_pipeline.transforms.runtime.runner import ModelRunner, Outcome
 from export_pipeline.transforms.samples.feeds import read_batches
 from export_pipeline.transforms.samples.generated.examples import example_features
-from export_pipeline.transforms.samples.generated.generate import generate
+from export_pipeline.transforms.samples.generated.generate import Requests, accepted_requests
 from export_pipeline.transforms.samples.generated.usage import InputUsages
 from export_pipeline.transforms.samples.specs import Batch, InputSpec, NamesMismatch
 from export_pipeline.transforms.savedmodel.endpoints import Arrays, Endpoint, endpoints
 from export_pipeline.transforms.savedmodel.model import SavedModel
+from export_pipeline.transforms.spool import Spool
 
 Samples = str | Path | Mapping[str, str | Path] | None
 """One file for every signature that it fits, or a file by signature."""
@@ -35,8 +36,11 @@ Probe = Callable[[Call], Outcome]
 
 @dataclass
 class CallPlan:
-    calls: list[Call] = field(default_factory=list)
+    calls: Sequence[Call] = ()
     """In the order in which to make them: the signatures take turns."""
+
+    generated: dict[str, Requests] = field(default_factory=dict)
+    """The signatures that get made-up inputs."""
 
     unfitted: dict[str, str] = field(default_factory=dict)
     """The signatures that the one sample file does not fit, each with the reason."""
@@ -46,11 +50,24 @@ class CallPlan:
 
     def refuse_unchecked(self) -> None:
         for signature, complaint in self.unchecked.items():
-            raise Refused(
-                f"The gate needs samples: {signature} accepts none of the inputs that were "
-                f"generated for it ({complaint}). Set `samples` to a file of real rows, or "
-                "`verify: load` to publish without comparing answers."
-            )
+            raise no_input_accepted(signature, complaint)
+
+    def shifted(self, signatures: Collection[str]) -> Sequence[Call]:
+        """The made-up inputs of these signatures, at other sizes and offsets."""
+        return Spool(
+            Call(name, request, rows=_rows_in(request), shift=shift)
+            for name, requests in self.generated.items()
+            if name in signatures
+            for shift, request in requests.shifted()
+        )
+
+
+def no_input_accepted(signature: str, complaint: object) -> Refused:
+    return Refused(
+        f"The gate needs samples: {signature} accepts none of the inputs that were generated for "
+        f"it ({complaint}). Set `samples: {{{signature}: FILE}}` to a file of real rows, leave it "
+        "out of `signatures`, or set `verify: load` to publish without comparing answers."
+    )
 
 
 def make_calls(
@@ -59,7 +76,7 @@ def make_calls(
     label: str | None = None,
     signatures: Mapping[str, str] | None = None,
     encoding: str | None = None,
-) -> list[Call]:
+) -> Sequence[Call]:
     """Calls that `model` accepts; always the same ones.
 
     `signatures` maps the names that calls and `samples` use to those in the model's folder.
@@ -88,8 +105,8 @@ def plan_calls(
     turns = [sampled.get(name) or planner.generated(name, probes) for name in sorted(signatures)]
     if changes_state(model):
         turns = [_repeated(calls, STATEFUL_ROUNDS) for calls in turns]
-    in_turn = itertools.zip_longest(*(calls[:rounds] for calls in turns))
-    planner.plan.calls = [call for turn in in_turn for call in turn if call]
+    in_turn = itertools.zip_longest(*(itertools.islice(calls, rounds) for calls in turns))
+    planner.plan.calls = Spool(call for turn in in_turn for call in turn if call)
     return planner.plan
 
 
@@ -108,7 +125,7 @@ class _CallPlanner:
             name: endpoints(model.signatures[own].inputs) for name, own in signatures.items()
         }
 
-    def sampled(self, samples: Samples, label: str | None) -> dict[str, list[Call]]:
+    def sampled(self, samples: Samples, label: str | None) -> dict[str, Sequence[Call]]:
         if not samples:
             return {}
         if not isinstance(samples, Mapping):
@@ -120,25 +137,26 @@ class _CallPlanner:
             )
         return self._labelled_where_possible(samples, label)
 
-    def generated(self, signature: str, probes: Sequence[Probe]) -> list[Call]:
+    def generated(self, signature: str, probes: Sequence[Probe]) -> Sequence[Call]:
         if not (inputs := self._inputs[signature]):
             return [Call(signature, {})]
         complaints = []
         for probe in probes:
             try:
-                requests = generate(self._usages, inputs, _asking(probe, signature))
+                requests = accepted_requests(self._usages, inputs, _asking(probe, signature))
             except LoaderError as error:
                 complaints.append(str(error))
                 if isinstance(error, TimedOut):
                     break
             else:
-                return [Call(signature, request, rows=_rows_in(request)) for request in requests]
+                self.plan.generated[signature] = requests
+                return [Call(signature, one, rows=_rows_in(one)) for one in requests.plain()]
         self.plan.unchecked[signature] = complaints[0] if complaints else "none was tried"
         return []
 
     def _labelled_where_possible(
         self, files: Mapping[str, str | Path], label: str | None
-    ) -> dict[str, list[Call]]:
+    ) -> dict[str, Sequence[Call]]:
         """Only one of several files needs to hold the label."""
         found, errors = {}, []
         for name, file in files.items():
@@ -153,7 +171,7 @@ class _CallPlanner:
             raise errors[0]
         return found
 
-    def _fitted(self, file: str | Path, label: str | None) -> dict[str, list[Call]]:
+    def _fitted(self, file: str | Path, label: str | None) -> dict[str, Sequence[Call]]:
         found, errors = {}, {}
         for name in sorted(self._signatures, key=lambda name: (name != "serving_default", name)):
             try:
@@ -172,27 +190,27 @@ class _CallPlanner:
                 self.plan.unfitted[name] = str(why)
         return found
 
-    def _borrowed(self, signature: str, found: Mapping[str, list[Call]]) -> list[Call]:
+    def _borrowed(self, signature: str, found: Mapping[str, Sequence[Call]]) -> Sequence[Call]:
         """An estimator's signatures feed the same tensors under different names."""
         wanted = {name: endpoint.tensor for name, endpoint in self._inputs[signature].items()}
         for other, calls in found.items():
             names = {endpoint.tensor: name for name, endpoint in self._inputs[other].items()}
             if names.keys() == set(wanted.values()):
-                return [
+                return Spool(
                     replace(
                         call,
                         signature=signature,
                         inputs={name: call.inputs[names[t]] for name, t in wanted.items()},
                     )
                     for call in calls
-                ]
+                )
         return []
 
-    def _read(self, signature: str, file: str | Path, label: str | None) -> list[Call]:
+    def _read(self, signature: str, file: str | Path, label: str | None) -> Sequence[Call]:
         inputs = self._inputs[signature]
         features = example_features(self._model, self._signatures[signature], self._usages)
         batches = read_batches(file, input_specs(inputs), label, features, encoding=self._encoding)
-        return [call_of(signature, b, file) for b in itertools.islice(batches, self._rounds)]
+        return Spool(call_of(signature, b, file) for b in itertools.islice(batches, self._rounds))
 
 
 def input_specs(inputs: Mapping[str, Endpoint]) -> dict[str, InputSpec]:
@@ -227,6 +245,8 @@ def _asking(probe: Probe, signature: str) -> Callable[[Arrays], Outcome]:
     return lambda inputs: probe(Call(signature, inputs))
 
 
-def _repeated(calls: list[Call], least: int) -> list[Call]:
+def _repeated(calls: Sequence[Call], least: int) -> Sequence[Call]:
+    if len(calls) >= least:
+        return calls
     again: Iterator[Call] = (replace(c, labels=None, repeated=True) for c in itertools.cycle(calls))
-    return [*calls, *itertools.islice(again, max(least - len(calls), 0))]
+    return [*calls, *itertools.islice(again, least - len(calls))]

@@ -35,6 +35,8 @@ _MOST_HINTED_SIZES = 12
 _MOST_VALUES = 1 << 24
 _VALUES_IN_A_BATCH = 1 << 16
 _CALLS_OF_A_FIXED_SIZE = 8
+_SHIFTS = {"100 times as large": (100, 0), "around 100": (1, 100), "around 10,000": (1, 10_000)}
+_FEWEST_SHIFTED_ROWS = 3
 _ENDLESS = "they keep one of its loops from ending"
 
 Slot = tuple[str, str]
@@ -50,6 +52,38 @@ class Recipe:
     rank: int
     rungs: Mapping[Slot, int]
     """For each slot, which draw of its ladder to use."""
+    size: int = 1
+    offset: int = 0
+    """Amounts, as against ids and masks, are multiplied by `size` and moved by this."""
+
+
+@dataclass(frozen=True)
+class Requests:
+    """Those of a recipe that the model has accepted."""
+
+    maker: "_Maker"
+    recipe: Recipe
+
+    def plain(self) -> list[Arrays]:
+        return list(self.maker.requests(self.recipe))
+
+    def shifted(self) -> Iterator[tuple[str, Arrays]]:
+        """A few rows at each of several sizes and offsets, if the inputs hold any amounts."""
+        rows = itertools.accumulate(self.maker.batches(self.recipe))
+        calls = 1 + sum(so_far < _FEWEST_SHIFTED_ROWS for so_far in rows)
+        for shift, (size, offset) in _SHIFTS.items() if self.maker.amounts else ():
+            requests = self.maker.requests(replace(self.recipe, size=size, offset=offset))
+            yield from ((shift, request) for request in itertools.islice(requests, calls))
+
+
+def accepted_requests(
+    usages: InputUsages,
+    inputs: Mapping[str, Endpoint],
+    ask: Callable[[Arrays], Arrays | LoaderError],
+) -> Requests:
+    """Requests that `ask` answers, if possible without NaNs. Raises its first complaint if none."""
+    maker = _Maker(usages, inputs)
+    return Requests(maker, _Search(maker, ask).run())
 
 
 def generate(
@@ -57,8 +91,7 @@ def generate(
     inputs: Mapping[str, Endpoint],
     ask: Callable[[Arrays], Arrays | LoaderError],
 ) -> list[Arrays]:
-    """Requests that `ask` answers, if possible without NaNs. Raises its first complaint if none."""
-    return _Search(_Maker(usages, inputs), ask).run()
+    return accepted_requests(usages, inputs, ask).plain()
 
 
 class _Maker:
@@ -67,6 +100,7 @@ class _Maker:
     def __init__(self, usages: InputUsages, inputs: Mapping[str, Endpoint]) -> None:
         self.inputs = inputs
         self.ladders: dict[Slot, list[Draw]] = {}
+        self.amounts: set[Slot] = set()
         self._features: dict[str, dict[str, examples.Parsed]] = {}
         vocabularies = Vocabularies(usages)
 
@@ -74,6 +108,10 @@ class _Maker:
             has_keys = usage.tables and (dtype == tf.string or dtype.is_integer)
             keys = vocabularies.keys(usage.tables, dtype) if has_keys else []
             self.ladders[slot] = draws.ladder(slot[1] or slot[0], dtype, usage, keys)
+            is_count = dtype in (tf.int32, tf.int64) and "MatMul" in usage.ops
+            is_key = usage.sizes or keys or "mask" in (slot[1] or slot[0]).lower()
+            if (dtype.is_floating or is_count) and not is_key:
+                self.amounts.add(slot)
 
         for name, endpoint in inputs.items():
             usage = usages.of_input(endpoint)
@@ -93,7 +131,7 @@ class _Maker:
         return length, tuple(shapes.items()), tuple(indices), recipe.batch is None
 
     def requests(self, recipe: Recipe) -> Iterator[Arrays]:
-        for number, batch in enumerate(self._batches(recipe)):
+        for number, batch in enumerate(self.batches(recipe)):
             shapes, indices = recipe.layout.arrange(Sizes(batch, recipe.length, recipe.rank))
             arrays = {name: self._values(recipe, name, s, number) for name, s in shapes.items()}
             arrays |= indices
@@ -103,7 +141,7 @@ class _Maker:
         shapes, _ = recipe.layout.arrange(Sizes(batch, recipe.length, recipe.rank))
         return sum(map(math.prod, shapes.values()))
 
-    def _batches(self, recipe: Recipe) -> list[int]:
+    def batches(self, recipe: Recipe) -> list[int]:
         row = self.values_in(recipe, 1)
         if recipe.batch or row == self.values_in(recipe, 2):
             return [recipe.batch or 1] * _CALLS_OF_A_FIXED_SIZE
@@ -124,7 +162,8 @@ class _Maker:
 
     def _draw(self, recipe: Recipe, slot: Slot, shape: Shape, number: int) -> NDArray[Any]:
         random = np.random.default_rng([zlib.crc32(repr(slot).encode()), number])
-        return np.asarray(self.ladders[slot][recipe.rungs[slot]](random, shape))
+        values = np.asarray(self.ladders[slot][recipe.rungs[slot]](random, shape))
+        return np.asarray(values * recipe.size + recipe.offset) if slot in self.amounts else values
 
 
 class _Search:
@@ -133,7 +172,7 @@ class _Search:
         self._complaints: list[LoaderError] = []
         self._timeouts = 0
 
-    def run(self) -> list[Arrays]:
+    def run(self) -> Recipe:
         fallback = None
         for form in itertools.islice(self._forms(), _MOST_FORMS):
             # An image that is too small for its network gives NaNs; another batch size would too.
@@ -143,11 +182,11 @@ class _Search:
                 rungs = {slot: rung % len(ladder) for slot, ladder in self._maker.ladders.items()}
                 recipe = replace(form, rungs=rungs)
                 if telling := self._is_telling(recipe):
-                    return list(self._maker.requests(self._raised(recipe)))
+                    return self._raised(recipe)
                 if telling is not None:
                     fallback = fallback or recipe
         if fallback:
-            return list(self._maker.requests(fallback))
+            return fallback
         if self._timeouts:
             raise TimedOut(_ENDLESS)
         raise self._complaints[0] if self._complaints else LoaderError("they would be too large")
