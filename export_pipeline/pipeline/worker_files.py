@@ -154,8 +154,6 @@ class WorkerFiles:
         in_parallel(lambda name: self._bring(storage.join(home, name), self._root / name), names)
 
     def _bring(self, location: str, path: Path) -> None:
-        if path.exists():  # Publishing comes back for the files that its check has used.
-            return
         path.parent.mkdir(parents=True, exist_ok=True)
         storage.fetch(location, self._root / "incoming", [storage.path_at(location)]).replace(path)
 

@@ -14,6 +14,7 @@ from export_pipeline.storage.files import content_id
 from export_pipeline.storage.parallel import in_parallel
 from export_pipeline.transforms.errors import ExportError, rewritten
 from export_pipeline.transforms.progress import Progress
+from export_pipeline.transforms.samples.label import Label
 from export_pipeline.transforms.sources.checkpoint import checkpoints_in
 from export_pipeline.transforms.sources.detect import detect, history, oldest_first
 from export_pipeline.transforms.sources.links import refuse_outside_links
@@ -70,6 +71,8 @@ class Inputs:
             exact["source"] = self._model(settings.source, is_source=True)
         if isinstance(settings.baseline, Location):
             exact["baseline"] = self._model(settings.baseline)
+        if settings.label and settings.slices:
+            exact["label"] = Label(settings.label, settings.slices)
         if settings.weights:
             exact["weights"] = [self._step(entry) for entry in settings.weights]
         if (preprocess := settings.preprocess) and preprocess.from_:

@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from export_pipeline.config.fields import Location
 from export_pipeline.stages.work import Notes, RefusedWithNotes, Work
 from export_pipeline.transforms.errors import ExportError, UsageError
 from export_pipeline.transforms.gate.limits import Limits
-from export_pipeline.transforms.gate.quality.baseline import read_baseline
+from export_pipeline.transforms.gate.quality.baseline import Unanswered, read_baseline
 from export_pipeline.transforms.gate.quality.review import Baseline, Review, review
 from export_pipeline.transforms.gate.quality.scores import Scores
 from export_pipeline.transforms.runtime.call import Call
@@ -89,6 +89,8 @@ class _Release:
 
     def _baseline(self, scores: Scores) -> Baseline | None:
         named, live, numbered = self._settings.baseline, self._work.live, self._work.baseline
+        if not scores.signatures:  # The gate has said that no output predicts the labels.
+            return None
         if named == "live" and live and self._settings.source:
             with self._unless_broken():
                 return self._read(self.live_title, live.location, scores)
@@ -100,7 +102,7 @@ class _Release:
                 return self._read(title, numbered.location if numbered else str(named), scores)
             except ExportError as error:
                 raise ExportError(
-                    f"`baseline`: {title} cannot be measured ({error}). Name another, or none."
+                    f"`baseline`: {title} {_fault(error)} Name another, or none."
                 ) from error
         return None
 
@@ -109,11 +111,11 @@ class _Release:
         assert work.reference
         names = {name: (work.signatures or {}).get(name, name) for name in scores.signatures}
         folder, source = self._fetched(location), SavedModel(work.reference)
-        readings = read_baseline(folder, source, names, self._calls, self._settings.outputs)
+        baseline = read_baseline(folder, title, source, names, self._calls, self._settings.outputs)
         self.notes["baseline"] = title
-        return Baseline(title, readings)
+        return baseline
 
-    def _calls(self, model: SavedModel, signatures: Mapping[str, str]) -> Sequence[Call]:
+    def _calls(self, model: SavedModel, signatures: Mapping[str, str]) -> Iterable[Call]:
         settings, samples = self._settings, self._settings.samples
         if isinstance(samples, dict):
             samples = {name: samples[name] for name in signatures}
@@ -145,6 +147,10 @@ class _Release:
             if isinstance(error, storage.StorageError) and not isinstance(error, storage.Missing):
                 raise
             self.broken = (
-                f"The result was not compared with {self.live_title}, which does not load or "
-                f"does not take the samples: {error}"
+                f"The result was not compared with {self.live_title}, which {_fault(error)}"
             )
+
+
+def _fault(error: ExportError) -> str:
+    does = "answers none of the samples" if isinstance(error, Unanswered) else "does not load"
+    return f"{does}: {str(error).rstrip('.')}."

@@ -1,5 +1,6 @@
 """Which columns of a file feed which inputs of a signature."""
 
+import contextlib
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -14,10 +15,23 @@ _MADE_UP_INPUT = re.compile(r"(inputs?|input_layer|keras_tensor|args|\w+_input|P
 
 
 def columns_for_inputs(
-    table: Table, inputs: Mapping[str, InputSpec], label: str | None
+    table: Table, inputs: Mapping[str, InputSpec], label: str | None, slices: Sequence[str] = ()
 ) -> dict[str, str | list[str]]:
-    """For each input, its column, or the columns that hold one of its elements each."""
+    """For each input, its column, or the columns that hold one of its elements each.
+
+    A column of `slices` feeds an input only where the others are not enough.
+    """
     spare = [column for column in table.columns if column != label]
+    sliced = [find_column(name, spare) for name in slices]
+    with contextlib.suppress(NamesMismatch):
+        if any(sliced) and not any(_numbered(name, spare) for name in inputs):
+            return _bound(table, inputs, label, [c for c in spare if c not in sliced])
+    return _bound(table, inputs, label, spare)
+
+
+def _bound(
+    table: Table, inputs: Mapping[str, InputSpec], label: str | None, spare: list[str]
+) -> dict[str, str | list[str]]:
     bound: dict[str, str | list[str]] = {}
     for name, spec in inputs.items():
         # A column with an input's exact name is never lent to another that is spelled alike.

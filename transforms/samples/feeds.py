@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.samples import binding, cells
 from export_pipeline.transforms.samples.formats import open_table
+from export_pipeline.transforms.samples.label import Label
 from export_pipeline.transforms.samples.numbers import is_missing_number
 from export_pipeline.transforms.samples.records import RecordTable, serialized_example
 from export_pipeline.transforms.samples.specs import BadValue, Batch, Feature, InputSpec, dtype_text
@@ -93,7 +94,8 @@ class Feeder:
         self._bound: Mapping[str, str | list[str]] = {}
         self._example_input = self._input_for_examples(table)
         if not self._example_input:
-            self._bound = binding.columns_for_inputs(table, inputs, self._label)
+            slices = label.slices if isinstance(label, Label) else ()
+            self._bound = binding.columns_for_inputs(table, inputs, self._label, slices)
         elif not isinstance(table, RecordTable):
             self._bound = binding.columns_for_features(table, self._features)
         named = [[column] if isinstance(column, str) else column for column in self._bound.values()]

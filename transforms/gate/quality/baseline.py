@@ -1,33 +1,43 @@
 """Asks a third model, such as the live version, about the rows that the gate used."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.gate.quality.scores import Readings, Scorer
+from export_pipeline.transforms.gate.quality.review import Baseline
+from export_pipeline.transforms.gate.quality.scores import Scorer
 from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.runtime.loaders import LoaderError
-from export_pipeline.transforms.runtime.runner import ModelRunner
+from export_pipeline.transforms.runtime.runner import ModelRunner, Outcome
 from export_pipeline.transforms.savedmodel.endpoints import endpoints
 from export_pipeline.transforms.savedmodel.model import SavedModel
 
-CallsFor = Callable[[SavedModel, Mapping[str, str]], Sequence[Call]]
+CallsFor = Callable[[SavedModel, Mapping[str, str]], Iterable[Call]]
 """The samples as calls of these signatures of a model. Raises `ExportError` if they fit none."""
+
+
+_MOST_ROWS_TRIED = 200
+
+
+class Unanswered(ExportError):
+    """The model loads, and answers none of the samples."""
 
 
 def read_baseline(
     folder: Path,
+    title: str,
     source: SavedModel,
     signatures: Mapping[str, str],
     calls_for: CallsFor,
     declared: Mapping[str, str],
-) -> Readings:
-    """Its readings, under the result's names of signatures. Raises `ExportError` if it has none.
-
-    `signatures` are the result's labelled ones, mapped to their names in `source`.
-    """
+) -> Baseline:
+    """`signatures` are the result's labelled ones, mapped to their names in `source`."""
     own = _counterparts(signatures, SavedModel(folder))
+    scorer, complaint = Scorer(declared), "they fit none of its signatures"
+    answered: dict[str, list[bool]] = {}
     with ModelRunner.source(folder, own) as runner:
         if error := runner.load_error("cpp"):
             raise error
@@ -36,13 +46,35 @@ def read_baseline(
         except ExportError:  # The samples name the inputs as the new model does.
             as_asked = calls_for(source, {name: signatures[name] for name in own})
             calls = (_renamed(call, runner) for call in as_asked)
-        scorer = Scorer(declared)
-        for call in calls:
-            if call.labels is not None:
-                if isinstance(answer := runner.attempt(call), LoaderError):
-                    raise LoaderError(f"it cannot answer {call.origin}: {answer}")
+        for call, answer in _answers(calls, runner):
+            assert call.labels is not None
+            rows = answered.setdefault(call.signature, [])
+            rows += [not isinstance(answer, LoaderError)] * len(call.labels)
+            if not isinstance(answer, LoaderError):
                 scorer.add(call, answer)
-    return scorer.readings()
+                continue
+            complaint = str(answer)
+            if len(rows) >= _MOST_ROWS_TRIED and not any(map(any, answered.values())):
+                break
+    if not (masks := {name: np.array(rows) for name, rows in answered.items() if any(rows)}):
+        raise Unanswered(complaint)
+    return Baseline(title, scorer.readings(), masks)
+
+
+def _answers(calls: Iterable[Call], runner: ModelRunner) -> Iterator[tuple[Call, Outcome]]:
+    """A batch that fails is asked row by row: one id that is new must not hide the rest."""
+    for call in calls:
+        if (labels := call.labels) is None:
+            continue
+        answer = runner.attempt(call)
+        has_rows = all(array.shape[:1] == labels.shape[:1] for array in call.inputs.values())
+        if not isinstance(answer, LoaderError) or not has_rows:
+            yield call, answer
+            continue
+        for row in range(len(labels)):
+            inputs = {name: array[row : row + 1] for name, array in call.inputs.items()}
+            single = replace(call, inputs=inputs, labels=labels[row : row + 1], rows=1)
+            yield single, runner.attempt(single)
 
 
 def _counterparts(names: Iterable[str], model: SavedModel) -> dict[str, str]:

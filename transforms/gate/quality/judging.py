@@ -39,9 +39,9 @@ class Measured:
             | {"intervals": {side: list(ends) for side, ends in intervals.items() if ends}}
         )
 
-    def failures(self, limits: Limits, live: str) -> Iterator[str]:
+    def failures(self, limits: Limits, live: str, only_live: bool = False) -> Iterator[str]:
         """Sentences that give the figure, and the setting with which it would pass."""
-        if self.estimates:
+        if self.estimates and not only_live:
             yield from self._out_of_bounds(limits.quality.get(self.metric, {}))
             yield from self.losses("source", "its source", limits)
         if "live" in self.estimates:

@@ -1,7 +1,7 @@
 """Judges a result's quality on all rows and on each slice of them, beside its baseline's."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,12 +22,19 @@ from export_pipeline.transforms.gate.quality.scores import Readings, Scores
 from export_pipeline.transforms.text import listing
 
 FEWEST_IN_A_SLICE = 20
+_FEWEST_FOR_A_CLEAR_LOSS = 10
+
+
+ColumnsFor = Callable[[str], Mapping[str, Array]]
+"""Gives, for a signature, each row's value in each column of `slices`."""
 
 
 @dataclass(frozen=True)
 class Baseline:
     title: str
     readings: Readings
+    answered: dict[str, Array]
+    """For each signature, marks the rows that it answers. The readings are of those."""
 
 
 @dataclass
@@ -43,25 +50,27 @@ class Review:
 
 
 def review(
-    scores: Scores,
-    baseline: Baseline | None,
-    limits: Limits,
-    columns_for: Callable[[str], Mapping[str, Array]],
+    scores: Scores, baseline: Baseline | None, limits: Limits, columns_for: ColumnsFor
 ) -> Review:
-    """`columns_for` gives, for a signature, each row's value in each column of `slices`."""
-    signatures = by_metric(predictions_in(scores, baseline.readings if baseline else None))
-    _refuse_idle_limits(limits, {metric for chosen in signatures for metric in chosen})
-    judge = _Judge(limits, baseline.title if baseline else "")
-    for chosen in signatures:
-        is_main = chosen is signatures[0]
-        measured = judge.all_rows(chosen)
-        columns = columns_for(next(iter(chosen.values())).signature)
-        slices = judge.slices(chosen, columns)
-        if is_main:
-            judge.review.quality, judge.review.slices = figures_of(measured), slices
-    if baseline:
-        judge.account_for(baseline, is_measured=bool(signatures))
-    return judge.review
+    """Rows that the baseline cannot answer count for all but the comparison with it."""
+    if not baseline or all(rows.all() for rows in baseline.answered.values()):
+        return _Judge(limits, baseline).run(scores, columns_for)
+    answered = baseline.answered
+    whole = _Judge(limits, None).run(scores, columns_for)
+    shared = _Judge(limits, baseline, only_live=True).run(
+        scores.of(answered),
+        lambda name: {column: all_[answered[name]] for column, all_ in columns_for(name).items()},
+    )
+    rows = min(answered.values(), key=np.mean)
+    gap = (
+        f"Only {rows.sum():,} of the {len(rows):,} rows get an answer from {baseline.title}. It "
+        "was compared on those, and the figures shown are of those."
+    )
+    refused = [(one["column"], one["value"]) for one in whole.slices if one["passed"] is False]
+    for one in shared.slices:
+        one["passed"] = False if (one["column"], one["value"]) in refused else one["passed"]
+    failures = whole.failures + shared.failures
+    return replace(shared, failures=failures, warnings=[gap, *shared.warnings])
 
 
 def _refuse_idle_limits(limits: Limits, metrics: set[str]) -> None:
@@ -84,12 +93,26 @@ def _refuse_idle_limits(limits: Limits, metrics: set[str]) -> None:
 
 
 class _Judge:
-    def __init__(self, limits: Limits, title: str) -> None:
-        self.review, self._limits, self._title = Review(), limits, title
+    def __init__(self, limits: Limits, baseline: Baseline | None, only_live: bool = False) -> None:
+        self._limits, self._baseline, self._only_live = limits, baseline, only_live
+        self.review, self._title = Review(), baseline.title if baseline else ""
 
-    def all_rows(self, chosen: Mapping[str, Prediction]) -> dict[str, Measured]:
+    def run(self, scores: Scores, columns_for: ColumnsFor) -> Review:
+        baseline = self._baseline
+        signatures = by_metric(predictions_in(scores, baseline.readings if baseline else None))
+        _refuse_idle_limits(self._limits, {metric for chosen in signatures for metric in chosen})
+        for chosen in signatures:
+            measured = self._all_rows(chosen)
+            slices = self._slices(chosen, columns_for(next(iter(chosen.values())).signature))
+            if chosen is signatures[0]:
+                self.review.quality, self.review.slices = figures_of(measured), slices
+        if baseline:
+            self._account_for(baseline, is_measured=bool(signatures))
+        return self.review
+
+    def _all_rows(self, chosen: Mapping[str, Prediction]) -> dict[str, Measured]:
         measured = measure(chosen)
-        self.review.failures += self._failures(measured)
+        self.review.failures += self._failures(measured, self._limits)
         if undefined := [metric for metric, one in measured.items() if not one.estimates]:
             is_limited = self._limits.quality.keys() & undefined
             problem = (
@@ -100,7 +123,7 @@ class _Judge:
             sentences += [problem] * (problem not in sentences)
         return measured
 
-    def slices(
+    def _slices(
         self, chosen: Mapping[str, Prediction], columns: Mapping[str, Array]
     ) -> list[dict[str, Any]]:
         rows = next(iter(chosen.values())).sides["result"].rows
@@ -112,19 +135,21 @@ class _Judge:
             for value, size in zip(*np.unique(values, return_counts=True), strict=True)
         }
         # Of many slices, some would look worse by chance, so their intervals hold together.
-        judged = sum(size >= FEWEST_IN_A_SLICE for size in sizes.values())
+        judged = sum(size >= _FEWEST_FOR_A_CLEAR_LOSS for size in sizes.values())
         level, records = 1 - (1 - LEVEL) / max(judged, 1), []
         gaps: dict[tuple[str, str], list[str]] = {}
         for (column, value), size in sizes.items():
             record = {"column": column, "value": value, "rows": size, "passed": None, "quality": {}}
             records.append(record)
-            if size < FEWEST_IN_A_SLICE:
+            inside, measured = columns[column] == value, {}
+            if size >= _FEWEST_FOR_A_CLEAR_LOSS:
+                measured = measure({name: one.of(inside) for name, one in chosen.items()}, level)
+            failures = self._failures(measured, self._limits)
+            # In a small slice, chance alone breaks limits. Only a clear loss counts there.
+            if size < FEWEST_IN_A_SLICE and not (failures and self._failures(measured, Limits())):
                 why = f"too small to judge, with under {FEWEST_IN_A_SLICE} rows"
                 gaps.setdefault((column, why), []).append(value)
                 continue
-            inside = columns[column] == value
-            measured = measure({metric: one.of(inside) for metric, one in chosen.items()}, level)
-            failures = self._failures(measured)
             self.review.failures += [f"Where {column} is {value!r}: {text}" for text in failures]
             record |= {"passed": not failures, "quality": figures_of(measured)}
             for metric in self._limits.quality:
@@ -136,7 +161,7 @@ class _Judge:
             self.review.slice_warnings += [warning] * (warning not in self.review.slice_warnings)
         return records
 
-    def account_for(self, baseline: Baseline, is_measured: bool) -> None:
+    def _account_for(self, baseline: Baseline, is_measured: bool) -> None:
         """Says so where the result could not be held to the baseline."""
         quality = self.review.quality
         measured = {metric for metric, one in quality.items() if one["result"] is not None}
@@ -154,7 +179,6 @@ class _Judge:
                 "labels, so the result was not compared with it there."
             )
 
-    def _failures(self, measured: Mapping[str, Measured]) -> list[str]:
-        return [
-            text for one in measured.values() for text in one.failures(self._limits, self._title)
-        ]
+    def _failures(self, measured: Mapping[str, Measured], limits: Limits) -> list[str]:
+        each = (one.failures(limits, self._title, self._only_live) for one in measured.values())
+        return [text for failures in each for text in failures]

@@ -125,6 +125,18 @@ class Scores:
         """Those that were given labelled rows, and have an output that may predict them."""
         return sorted({output[0] for output, readings in self.source.items() if readings})
 
+    def of(self, rows: Mapping[str, Array]) -> Self:
+        """Of just these signatures, on the rows that are marked for each."""
+
+        def kept(readings: Readings) -> Readings:
+            return {
+                output: {name: one.of(rows[output[0]]) for name, one in by_reader.items()}
+                for output, by_reader in readings.items()
+                if output[0] in rows
+            }
+
+        return type(self)(kept(self.source), kept(self.result))
+
     def save(self, file: Path) -> Path:
         arrays = {
             json.dumps([side, *output, name, reading.rows, column]): values
