@@ -55,6 +55,7 @@ def run_config(
                 [result.name for result in results],
                 served_from=config.served_from,
                 failed=[result.name for result in results if result.status == "failed"],
+                unserved=[settings.name for settings in config.exports if not settings.served],
             )
         except ExportError as error:
             results[results.index(standing)] = standing.with_warning(str(error))

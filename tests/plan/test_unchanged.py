@@ -322,6 +322,7 @@ def test_where_a_model_is_served_changes_only_models_config(project):
 
     assert listed("") == [f"{project}/out/file"]
     assert listed("served_from: /models/") == ["/models/file"]
+    assert listed("served_from: /models/", "served: false") == []
 
 
 @pytest.mark.parametrize("folder", ["shop[eu]", "job[1]/shop", "a[b/c]"])
