@@ -54,6 +54,8 @@ def test_a_saved_model_no_longer_opens_its_writer(tmp_path):
     module = logging(str(tmp_path / "logs"), trackable=True)
     tf.saved_model.save(module, tmp_path / "source", module.serve)
 
+    with pytest.raises(ExportError, match="strip_control_dependencies"):
+        run(tmp_path, tmp_path / "source", port)
     work = run(tmp_path, tmp_path / "source", port, verify, strip_control_dependencies=True)
 
     assert_stripped(work, tmp_path / "logs")

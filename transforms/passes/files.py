@@ -34,7 +34,13 @@ READS = {
     **dict.fromkeys(("ListSnapshotChunksDataset", "DTensorRestoreV2"), (0,)),
 }
 LISTINGS = {"MatchingFiles": (0,)}
+SUMMARY_OPS = frozenset(
+    {f"Write{kind}Summary" for kind in ("", "Scalar", "Histogram", "Image", "Audio", "Graph")}
+    | {"WriteRawProtoSummary", "ImportEvent", "FlushSummaryWriter", "CloseSummaryWriter"}
+    | {"CreateSummaryFileWriter", "CreateSummaryDbWriter"}
+)
 WRITES = {
+    **dict.fromkeys(SUMMARY_OPS, ()),
     **dict.fromkeys(("WriteFile", "Save", "SaveSlices", "SaveV2"), (0,)),
     **dict.fromkeys(("DatasetToTFRecord", "ExperimentalDatasetToTFRecord"), (1,)),
     **dict.fromkeys(("SaveDataset", "SaveDatasetV2", "SnapshotDataset", "SnapshotDatasetV2"), (1,)),

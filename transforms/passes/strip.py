@@ -17,6 +17,7 @@ from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.graph.flow import Place
 from export_pipeline.transforms.graph.program import Program, Reach
 from export_pipeline.transforms.passes.effects import Effects, Kind
+from export_pipeline.transforms.passes.files import SUMMARY_OPS
 from export_pipeline.transforms.savedmodel.model import (
     TABLE_INITIALIZERS,
     SavedModel,
@@ -27,11 +28,6 @@ from export_pipeline.transforms.traversal import reachable
 Dropped = dict[str, Any]
 """`kind` (assert, print or write), `op`, `node`, `function`, and a `detail` for people."""
 
-SUMMARY_OPS = frozenset(
-    {f"Write{kind}Summary" for kind in ("", "Scalar", "Histogram", "Image", "Audio", "Graph")}
-    | {"WriteRawProtoSummary", "ImportEvent", "FlushSummaryWriter", "CloseSummaryWriter"}
-    | {"CreateSummaryFileWriter", "CreateSummaryDbWriter"}
-)
 _DETAIL_LENGTH = 120
 
 

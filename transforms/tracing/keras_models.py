@@ -63,6 +63,11 @@ def trace(model: Any, what: str) -> TracedModel:
             specs = naming.input_specs(inputs.arguments, what, inputs.names)
             call = KerasCall(model, step, nests, is_guessed=bool(inputs.warnings))
             return TracedModel(concrete, specs, inputs.warnings, call)
+    if _has_own_step(model):
+        raise ExportError(
+            f"{failures[0]}\nIts own predict_step is what gets served. To serve its `call`, "
+            "return a tf.function with an input signature."
+        )
     raise failures[0]
 
 
@@ -79,13 +84,18 @@ def layer_names(model: Any, outputs: Any, what: str) -> list[str] | None:
     return [part for name, value in pairs for part in naming.output_names({name: value}, what)]
 
 
+def _has_own_step(model: Any) -> bool:
+    usual = keras_types.library_of(model).Model.predict_step
+    return getattr(model.predict_step, "__func__", None) is not usual
+
+
 def _step(model: Any, keywords: list[str]) -> Callable[..., Any]:
-    library = keras_types.library_of(model)
-    own_step = getattr(model.predict_step, "__func__", None) is not library.Model.predict_step
+    pack = keras_types.library_of(model).utils.pack_x_y_sample_weight
+    uses_own_step = _has_own_step(model) and not keywords
 
     def serve(*values: Any) -> Any:
-        if own_step and not keywords:
-            return model.predict_step(library.utils.pack_x_y_sample_weight(values[0]))
+        if uses_own_step:
+            return model.predict_step(pack(values[0]))
         return model(values[0], **dict(zip(keywords, values[1:], strict=False)), training=False)
 
     return serve

@@ -5,7 +5,8 @@ from typing import Any
 import tensorflow as tf
 
 from export_pipeline.transforms.graph.flow import Flows, Place
-from export_pipeline.transforms.passes.strip import SUMMARY_OPS, Dropped, drop_summaries
+from export_pipeline.transforms.passes.files import SUMMARY_OPS
+from export_pipeline.transforms.passes.strip import Dropped, drop_summaries
 from export_pipeline.transforms.tracing.editable import Editable
 
 
