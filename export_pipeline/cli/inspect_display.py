@@ -45,6 +45,8 @@ def _servability(model: Json) -> None:
         line(literal("TensorFlow Serving cannot run it as it is.", "bold red"))
     for problem in model["problems"]:
         paragraph(literal(problem))
+    if builds := model["server_builds"]:
+        paragraph(literal(builds["summary"]))
     if model["memory_bytes"] is not None:
         line(f"Memory after loading: {figures.size(model['memory_bytes'])}")
     elif model["signatures"] and (why := model.get("why_not_loaded")):

@@ -40,7 +40,7 @@ def add_setting_flags(parser: argparse.ArgumentParser, keys: Iterable[str] | Non
         text = fields[key].description or ""
         if key in _CHOICES:
             text += f" One of {', '.join(_CHOICES[key])}."
-        if fields[key].annotation is bool or key in _THIRD_STATES:
+        if fields[key].annotation in (bool, bool | None) or key in _THIRD_STATES:
             _add_switch(group, key, text)
             continue
         group.add_argument(

@@ -113,6 +113,9 @@ class Settings(Section):
     keep_float32: Annotated[list[values.Word], values.OneOrMore] = Field(
         [], description="Patterns of weights or ops that the port leaves alone."
     )
+    optimize: bool | None = Field(
+        None, description="Fold and fuse the graph. Default: only at the mixed precisions."
+    )
     samples: LocationField | dict[str, LocationField] | None = Field(
         None, description="A file of rows for the gate, or a map of such files by signature."
     )

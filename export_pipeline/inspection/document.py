@@ -14,6 +14,7 @@ from export_pipeline.inspection.tables import tables
 from export_pipeline.transforms.checkpoint.patterns import names_any
 from export_pipeline.transforms.checkpoint.statistics import stream_statistics
 from export_pipeline.transforms.errors import UsageError
+from export_pipeline.transforms.passes.builds import server_builds
 from export_pipeline.transforms.progress import Progress
 from export_pipeline.transforms.regions import Region
 
@@ -40,6 +41,7 @@ def inspect_model(
             "bytes": sum(file.stat().st_size for file in contents.source.files),
             "servable": not problems,
             "problems": problems,
+            "server_builds": server_builds(model) if model else None,
             "memory_bytes": None,
             "signatures": {name: _signature(contents, name) for name in contents.signatures},
             "variables": [_variable(tensor, fitting[tensor.key], progress) for tensor in chosen],

@@ -8,6 +8,7 @@ from export_pipeline.stages import formats
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import Refused
 from export_pipeline.transforms.gate.limits import Limits
+from export_pipeline.transforms.passes.builds import server_builds
 from export_pipeline.transforms.precision.apply import apply_plan
 from export_pipeline.transforms.precision.auto import Search
 from export_pipeline.transforms.precision.plan import Plan
@@ -38,9 +39,14 @@ def port(work: Work, folder: Path) -> Work:
     (result / MANIFEST).unlink(missing_ok=True)  # It describes the source.
     if work.carried:
         copy_folder(work.carried, result)
+    records = {
+        "search": search,
+        "optimized": changes.get("optimize"),
+        "server_builds": server_builds(planner.draft.model),
+    }
     return replace(work, result=result).with_notes(
         *plan.warnings,
-        plan=plan.to_json() | ({"search": search} if search else {}),
+        plan=plan.to_json() | {key: record for key, record in records.items() if record},
         stripped=changes.get("strip", []),
         source_bytes=work.notes.get("source_bytes") or _size(recipe.source),
     )
@@ -56,6 +62,7 @@ def port_of(work: Work) -> Port:
         work.signatures,
         settings.device,
         settings.strip_control_dependencies,
+        optimize=settings.optimize,
         xla=settings.server.xla,
         will_be_run=settings.verify != "none",
     )

@@ -113,7 +113,9 @@ def test_a_product_is_left_alone_with_its_reason(tmp_path, monkeypatch):
 
     source = save(tmp_path / "a", serve, X, huge=W * 1e6, w=W, v=V)
     monkeypatch.setattr(mixed, "has_kernel", lambda node, *_, **__: node.op != "Einsum")
-    plan = port_model(source, tmp_path / "b", "mixed_float16", keep_float32=["last"])
+    plan = port_model(
+        source, tmp_path / "b", "mixed_float16", keep_float32=["last"], optimize=False
+    )
     assert sorted(op.reason for op in plan.ops) == [
         "its weight stays float32",
         "keep_float32 has 'last'",

@@ -168,6 +168,22 @@ class Body:
         self._positions[name] = len(self._positions)
         return Ref(name)
 
+    def keep_arguments(self, positions: Sequence[int]) -> None:
+        """Removes the function's other arguments. Its callers are left alone."""
+        assert self.function
+        function = self.function
+        shapes = function.attr.get("_input_shapes")
+        for position in sorted(set(self._positions.values()) - set(positions), reverse=True):
+            del function.signature.input_arg[position]
+            if shapes and position < len(shapes.list.shape):
+                del shapes.list.shape[position]
+        records = {old: record.SerializeToString() for old, record in function.arg_attr.items()}
+        function.ClearField("arg_attr")
+        function.ClearField("resource_arg_unique_id")
+        for new, old in enumerate(positions):
+            function.arg_attr[new].ParseFromString(records.get(old, b""))
+        self._positions = {name: position for position, name in enumerate(self.arguments)}
+
     def add_return(self, ref: Ref) -> None:
         assert self.function
         results, dtype = self.function.signature.output_arg, self.dtype(ref)

@@ -14,6 +14,10 @@ def inline(call: CallSite) -> None:
     for inner in callee.nodes.values():
         attrs = {key: value for key, value in inner.attr.items() if key != "_class"}
         renamed[inner.name] = caller.add(inner.op, f"{node.name}/{inner.name}", **attrs).node
+        copy = caller.nodes[renamed[inner.name]]
+        copy.device = inner.device or node.device
+        if inner.HasField("experimental_type"):
+            copy.experimental_type.CopyFrom(inner.experimental_type)
     arguments = dict(zip(callee.arguments, caller.inputs(node), strict=True))
 
     waits = caller.controls(node)

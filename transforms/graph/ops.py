@@ -102,10 +102,14 @@ def attr_value(value: Any) -> AttrValue:
             return AttrValue(b=value)
         case int():
             return AttrValue(i=value)
+        case float():
+            return AttrValue(f=value)
         case str():
             return AttrValue(s=value.encode())
         case [tf.DType(), *_]:
             return AttrValue(list={"type": [dtype.as_datatype_enum for dtype in value]})
+        case [str(), *_]:
+            return AttrValue(list={"s": [text.encode() for text in value]})
     raise TypeError(f"no attribute holds {value!r}")
 
 

@@ -8,6 +8,7 @@ from export_pipeline.transforms.errors import Refused
 from export_pipeline.transforms.graph.alternatives import swappable_functions
 from export_pipeline.transforms.graph.extensions import extension_of
 from export_pipeline.transforms.graph.program import Program
+from export_pipeline.transforms.passes.builds import require_on_host
 from export_pipeline.transforms.passes.kernels import lacks_cpu_kernel
 from export_pipeline.transforms.passes.xla import compiled_functions
 from export_pipeline.transforms.savedmodel.model import SavedModel
@@ -41,7 +42,9 @@ def refuse_unrunnable(model: SavedModel, signatures: Iterable[str]) -> None:
     """Raises `Refused` if this host cannot run these signatures, whatever the inputs."""
     program, names = model.program, [name for name in signatures if name in model.signatures]
     needed = program.reach([*model.reach(*names).top, *model.init_nodes])
-    for op in sorted({node.op for _, node in program.nodes(needed)}):
+    used = {node.op for _, node in program.nodes(needed)}
+    require_on_host(used, "The model uses", "export the model that it was ported from")
+    for op in sorted(used):
         if not program.op_def(op) and (extension := extension_of(op)):
             raise Refused(
                 f"The model uses {op}, an op of {extension.title}. The stock server has it, but "

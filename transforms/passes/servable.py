@@ -10,6 +10,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.graph.extensions import extension_of
 from export_pipeline.transforms.graph.program import Program, Reach
+from export_pipeline.transforms.passes.builds import ONEDNN_OPS
 from export_pipeline.transforms.passes.files import literal_paths, path_attribute, writes
 from export_pipeline.transforms.passes.kernels import REWRITTEN, has_kernel
 from export_pipeline.transforms.passes.xla import compiled_functions
@@ -76,7 +77,11 @@ def _op_problem(program: Program, node: NodeDef, compiled: bool) -> tuple[str, s
             f"calls {_PYTHON_OPS[node.op]}, the op {node.op},",
             "A server has no Python: write that step with TensorFlow ops.",
         )
-    if node.op in program.functions or node.op in REWRITTEN or extension_of(node.op):
+    if (
+        node.op in program.functions
+        or node.op in (*REWRITTEN, *ONEDNN_OPS)
+        or extension_of(node.op)
+    ):
         return None
     if program.op_def(node.op) is None:
         return (

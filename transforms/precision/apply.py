@@ -64,7 +64,7 @@ def _weight_streams(draft: Draft, tensor: TensorPlan) -> Iterator[writer.Stream]
     def wide() -> Iterator[np.ndarray]:
         return (chunk.astype(np.float32, copy=False) for chunk in draft.chunks(tensor.key))
 
-    if source and as_stored and weight.value is None:
+    if source and as_stored and weight.value is None and weight.scale is None:
         yield from (writer.copy_of(source, key) for key in tensor.stored())
     elif encoding:
         outputs = tuple(writer.Output(key, *layout) for key, layout in tensor.stored().items())

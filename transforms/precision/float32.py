@@ -11,6 +11,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.graph.program import PLAIN_CALLS
 from export_pipeline.transforms.graph.retype import reconcile, set_input_type, set_type
+from export_pipeline.transforms.passes.optimize.layer_norm import unfuse_layer_norms
 from export_pipeline.transforms.precision.tables import unpack_variables
 from export_pipeline.transforms.precision.usage import HALVES
 from export_pipeline.transforms.savedmodel.draft import Draft
@@ -25,6 +26,8 @@ _BYTE_EXACT = frozenset(
 
 def make_float32(draft: Draft) -> None:
     unpack_variables(draft)
+    for body in draft.program.bodies:
+        unfuse_layer_norms(body)
     changed = [body for body in draft.program.bodies if _widen_body(body)]
     if not changed:
         return

@@ -36,7 +36,8 @@ class PrecisionPlanner:
 
     def __init__(self, draft: Draft, source_precision: str, keep: Iterable[str] = ()) -> None:
         self.draft, self.source_precision, self._keep = draft, source_precision, Patterns(keep)
-        self._flows = draft.flows()
+        self._flows, self._names = draft.flows(), draft.weight_names()
+        self._saved = draft.saved_variables().keys()
 
     def plan(self, precision: str | None, choices: Mapping[str, Choice] | None = None) -> Plan:
         """`choices` gives each of `candidates` its storage, for `auto`."""
@@ -119,12 +120,12 @@ class PrecisionPlanner:
             return f"{dtype.name} is left alone"
         if pattern := self._kept_by(key):
             return f"keep_float32 has {pattern!r}"
-        if self.draft.objects and key not in self._variable_names:
+        if self.draft.objects and key not in self._saved:
             return "its owner restores it in a way of its own"
         return self._usages[key].needs_float32()
 
     def _kept_by(self, key: str) -> str | None:
-        names = [object_path(key), *self._nodes(key), self._variable_names.get(key, "")]
+        names = [*self._names[key]]
         for use in self._usages[key].value_uses:
             names += [use.node.name, use.node.op]
         return self._keep.match(*names)
@@ -135,10 +136,6 @@ class PrecisionPlanner:
             for key, peak in self._peaks.items()
             if len(self._usages[key].shape) == 1 and peak <= MODERATE[1] and not self._kept_by(key)
         }
-
-    @functools.cached_property
-    def _variable_names(self) -> dict[str, str]:
-        return {key: saved.name for key, saved in self.draft.saved_variables().items()}
 
     def _nodes(self, key: str) -> list[str]:
         return [variable.node for variable in self.draft.weights[key].variables]

@@ -10,6 +10,7 @@ from export_pipeline.transforms.passes.contract import Changes, Pass, PassInput,
 from export_pipeline.transforms.passes.convolutions import rewrite_convolutions
 from export_pipeline.transforms.passes.devices import place
 from export_pipeline.transforms.passes.hosts import refuse_unrunnable
+from export_pipeline.transforms.passes.optimize.run import optimize
 from export_pipeline.transforms.passes.servable import problems
 from export_pipeline.transforms.passes.strip import strip_control_dependencies
 from export_pipeline.transforms.passes.xla import remove_marks
@@ -38,6 +39,11 @@ class Port:
     """Whether the server may compile."""
     will_be_run: bool = False
     """Whether the result is to be checked on this host."""
+    optimize: bool | None = None
+
+    @property
+    def optimizes(self) -> bool:
+        return precision_named(self.precision).is_mixed if self.optimize is None else self.optimize
 
     def prepare(self) -> tuple[PrecisionPlanner, dict[str, Changes]]:
         """A planner over a new draft, and what each pass says that it changed.
@@ -57,6 +63,15 @@ def _check_source(given: PassInput[Port]) -> None:
     given.source_precision = precision_of(given.model)
 
 
+def _optimize(given: PassInput[Port]) -> Changes:
+    port = given.options
+    devices = {port.device or "", *(node.device for _, node in given.draft.program.nodes())}
+    # A model in float16 is likely to meet a GPU.
+    is_half = precision_named(port.precision).compute == "float16"
+    for_cpu = not is_half and "GPU" not in " ".join(devices).upper()
+    return optimize(given.draft, port.keep_float32, for_cpu, may_round=bool(port.precision))
+
+
 PASSES: tuple[Pass[Port], ...] = (
     Pass("signatures", lambda it: select_signatures(it.model, it.options.signatures)),
     Pass(
@@ -69,6 +84,7 @@ PASSES: tuple[Pass[Port], ...] = (
     Pass("xla", lambda it: remove_marks(it.draft.model), when=lambda port: not port.xla),
     Pass("convolutions", lambda it: rewrite_convolutions(it.draft.model)),
     Pass("float32", lambda it: make_float32(it.draft), when=lambda port: bool(port.precision)),
+    Pass("optimize", _optimize, when=lambda port: port.optimizes),
     Pass(
         "constants",
         lambda it: lift_constants(it.draft),

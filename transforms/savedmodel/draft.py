@@ -8,6 +8,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedVariable
 
 from export_pipeline.transforms.checkpoint.encoding import Encoding
+from export_pipeline.transforms.checkpoint.names import object_path
 from export_pipeline.transforms.checkpoint.reader import Tensor
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Body, Ref
@@ -27,6 +28,8 @@ class DraftWeight:
     """How the source stores it, if the source is a port of ours."""
     value: np.ndarray | None = None
     """The value of a constant that became a variable. Any other lies in the checkpoint."""
+    scale: np.ndarray | None = None
+    """What was folded into it, broadcast to its size."""
 
 
 class Draft:
@@ -63,10 +66,33 @@ class Draft:
 
     def chunks(self, key: str) -> Iterator[np.ndarray]:
         """A weight's values, a few megabytes at a time."""
-        if (value := self.weights[key].value) is not None:
-            return iter([value.reshape(-1)])
+        weight = self.weights[key]
+        if weight.value is not None or weight.scale is not None:
+            return iter([self.read(key).reshape(-1)])
         assert self.model.checkpoint
         return self.model.checkpoint.chunks(key)
+
+    def read(self, key: str) -> np.ndarray:
+        """A weight, whole."""
+        weight = self.weights[key]
+        if (value := weight.value) is None:
+            assert self.model.checkpoint
+            value = self.model.checkpoint.read(key)
+        if weight.scale is None:
+            return value
+        return (value.reshape(weight.scale.shape) * weight.scale).reshape(value.shape)
+
+    def weight_names(self) -> dict[str, list[str]]:
+        """All that users may call each weight, by key."""
+        saved = self.saved_variables()
+        return {
+            key: [
+                object_path(key),
+                *(variable.node for variable in weight.variables),
+                *([saved[key].name] if key in saved else []),
+            ]
+            for key, weight in self.weights.items()
+        }
 
     def flows(self) -> Flows:
         return Flows(self.program, self.model.serving_reach())
