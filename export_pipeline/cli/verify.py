@@ -14,13 +14,17 @@ HELP = "Check that a model answers as its source does, and publish nothing."
 _KEYS = (
     *("samples", "label", "encoding", "max_error", "min_agreement", "max_accuracy_drop", "verify"),
     *("precision", "signatures", "args", "device", "server", "timeout", "trust_lambda_layers"),
-    *("outputs", "quality", "slices", "baseline", "allow_nan"),
+    *("outputs", "quality", "slices", "baseline", "allow_nan", "output_names"),
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a builder, or any kind of model file")
-    parser.add_argument("result", metavar="RESULT", help="a model, or a folder of versions")
+    parser.add_argument(
+        "result",
+        metavar="RESULT",
+        help="a model, a folder of versions, or grpc://HOST:PORT/NAME[/VERSION]",
+    )
     add_setting_flags(parser, _KEYS)
 
 

@@ -11,6 +11,7 @@ from export_pipeline.config.settings import Settings
 from export_pipeline.isolation import prepare_children, run_in_child
 from export_pipeline.plan.inputs import Inputs
 from export_pipeline.stages.work import Work, manifest_in
+from export_pipeline.transforms.addresses import ServerAddress
 from export_pipeline.transforms.sources.detect import detect
 
 _TRACE = "export_pipeline.stages.trace"
@@ -20,6 +21,8 @@ _VERIFY = "export_pipeline.stages.verify"
 def verify_models(source: str, result: str, keys: dict[str, Any]) -> Work:
     """Returns the gate's notes and warnings, or raises `Refused`. `keys` are those of an export."""
     settings = _settings(source, keys)
+    if address := ServerAddress.parse(result):
+        return _verify_server(settings, address)
     checked = _settings(result, {"trust_lambda_layers": settings.trust_lambda_layers})
     prepare_children(_TRACE, _VERIFY)
     with tempfile.TemporaryDirectory(prefix="export-pipeline-") as name:
@@ -36,6 +39,15 @@ def verify_models(source: str, result: str, keys: dict[str, Any]) -> Work:
         settings = settings.model_copy(update={key: getattr(completed, key) for key in recorded})
         work = replace(_traced(settings, scratch), result=folder)
         return run_in_child(f"{_VERIFY}:verify_existing", work, scratch, timeout=settings.timeout)
+
+
+def _verify_server(settings: Settings, address: ServerAddress) -> Work:
+    prepare_children(_TRACE, _VERIFY)
+    with tempfile.TemporaryDirectory(prefix="export-pipeline-") as name:
+        scratch = Path(name)
+        work = _traced(_fetched(settings, scratch), scratch)
+        function = f"{_VERIFY}:verify_server"
+        return run_in_child(function, work, address, scratch, timeout=settings.timeout)
 
 
 def _settings(source: str, keys: dict[str, Any]) -> Settings:

@@ -10,20 +10,24 @@ from export_pipeline.stages.release import release
 from export_pipeline.stages.serving import changes_kernels, check_serving
 from export_pipeline.stages.warmup import warm_up, warm_up_failure
 from export_pipeline.stages.work import Notes, RefusedWithNotes, Work
+from export_pipeline.transforms.addresses import ServerAddress
 from export_pipeline.transforms.errors import Refused
 from export_pipeline.transforms.gate.check import Live, Trial, check
 from export_pipeline.transforms.gate.diverged import diverged_weights
 from export_pipeline.transforms.gate.limits import Limits
+from export_pipeline.transforms.gate.remote import check_server
 from export_pipeline.transforms.gate.report import Report
 from export_pipeline.transforms.gate.rounding import rounded_signatures
 from export_pipeline.transforms.precision.blame import blame
 from export_pipeline.transforms.precision.detect import precision_of
 from export_pipeline.transforms.precisions import precision_named
+from export_pipeline.transforms.runtime.remote import RemoteModel
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.text import listing
 
 _MOST_FAILURES_SHOWN = 8
 _MOST_TENSORS_BLAMED = 5
+_SERVED_PRECISION = "float16"  # A server does not tell.
 
 
 def verify(work: Work, folder: Path) -> Work:
@@ -60,6 +64,28 @@ def verify_existing(work: Work, folder: Path) -> Work:
     return release(check_serving(_with_report(work, report, folder)), folder)
 
 
+def verify_server(work: Work, address: ServerAddress, folder: Path) -> Work:
+    """The gate for a model on a running server, which may round as another machine does."""
+    assert work.reference
+    settings, source_precision = work.settings, precision_of(SavedModel(work.reference))
+    precision = settings.precision or _SERVED_PRECISION
+    limits = _across_kernels(Limits.of(settings, None, precision), source_precision)
+    with RemoteModel(address) as server:
+        if settings.verify == "none":
+            return work.with_notes(gate=Report("none").to_json())
+        report = check_server(_trial(work, work.reference, limits), server)
+    if report.failures:
+        lines = report.failures[:_MOST_FAILURES_SHOWN]
+        if report.answers_differ and not settings.precision:
+            lines.append(f"The limits are those of {precision}; --precision names the one served.")
+        notes = _notes(report)
+        notes["gate"] |= {"failures": report.failures, "served_version": server.version}
+        raise RefusedWithNotes("\n  ".join([f"The gate refused {address}:", *lines]), notes)
+    work = _with_report(work, report, folder)
+    work = work.with_notes(gate=work.notes["gate"] | {"served_version": server.version})
+    return release(work, folder)
+
+
 def _with_report(work: Work, report: Report, folder: Path) -> Work:
     work = work.with_notes(*report.warnings, **_notes(report))
     if not (work.settings.label and report.verdicts):
@@ -84,31 +110,39 @@ def _gate(work: Work, result: Path) -> Report:
     changes = precision == source_precision != "float32" and (plan.get("ops") or rounded)
     limits = Limits.of(settings, None if changes else source_precision, precision)
     if changes_kernels(work):
-        fusing = Limits().for_tracing(source_precision).default_error
-        limits = replace(limits, default_error=max(limits.default_error, fusing))
+        limits = _across_kernels(limits, source_precision)
     live = None
     if work.live_answers and work.traced:
         live = Live(work.traced, work.live_answers, limits.for_tracing(source_precision))
-    report = check(
-        Trial(
-            work.reference,
-            result,
-            limits,
-            settings.samples,
-            settings.label,
-            work.signatures,
-            compares=settings.verify == "outputs",
-            soft_placement=bool(settings.device),
-            live=live,
-            encoding=settings.encoding,
-            xla=settings.server.xla,
-            rounded=rounded,
-            needs_samples=needs_samples(work) if precision_named(precision).needs_samples else None,
-        )
-    )
+    unvouched = needs_samples(work) if precision_named(precision).needs_samples else None
+    trial = _trial(work, result, limits)
+    report = check(replace(trial, live=live, rounded=rounded, needs_samples=unvouched))
     if report.failures:
         raise _refusal(work, result, report)
     return report
+
+
+def _trial(work: Work, result: Path, limits: Limits) -> Trial:
+    assert work.reference
+    settings = work.settings
+    return Trial(
+        work.reference,
+        result,
+        limits,
+        settings.samples,
+        settings.label,
+        work.signatures,
+        compares=settings.verify == "outputs",
+        soft_placement=bool(settings.device),
+        encoding=settings.encoding,
+        xla=settings.server.xla,
+    )
+
+
+def _across_kernels(limits: Limits, source_precision: str | None) -> Limits:
+    """Other kernels add in another order."""
+    fusing = Limits().for_tracing(source_precision).default_error
+    return replace(limits, default_error=max(limits.default_error, fusing))
 
 
 def _refuse_diverged(result: Path, allowed: list[str]) -> None:

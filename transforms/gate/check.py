@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.gate.compare import Comparison, Reference, Verdict
@@ -22,7 +23,6 @@ from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.runtime.loaders import CppModel, LoaderError
 from export_pipeline.transforms.runtime.runner import (
     LOADER_NAMES,
-    Loader,
     ModelRunner,
     Outcome,
     answered,
@@ -32,9 +32,11 @@ from export_pipeline.transforms.runtime.runner import (
 from export_pipeline.transforms.runtime.timing import Timing
 from export_pipeline.transforms.samples.calls import CallPlan, Samples, plan_calls
 from export_pipeline.transforms.savedmodel.endpoints import endpoints
-from export_pipeline.transforms.savedmodel.interface import interface_of, signature_changes
+from export_pipeline.transforms.savedmodel.interface import interface_in, signature_changes
 from export_pipeline.transforms.spool import Spool
 from export_pipeline.transforms.text import listing
+
+_PLACES = {str(key): name for key, name in LOADER_NAMES.items()} | {"server": "the server"}
 
 
 @dataclass(frozen=True)
@@ -82,10 +84,12 @@ class _Judged:
 def check(trial: Trial) -> Report:
     """The result passes if the report has no failures. Raises `ExportError` if it cannot tell."""
     with ModelRunner.source(trial.source, trial.signatures) as source:
-        return _Check(trial, source).run()
+        return Check(trial, source).run()
 
 
-class _Check:
+class Check:
+    """One run of the gate."""
+
     def __init__(self, trial: Trial, source: ModelRunner) -> None:
         self._trial, self._source = trial, source
         self._report = Report("outputs" if trial.compares else "load")
@@ -110,14 +114,18 @@ class _Check:
         trial, source, report = self._trial, self._source, self._report
         self._plan()
         with ModelRunner.result(trial.result, trial.soft_placement, trial.xla) as result:
-            report.failures += _interface_changes(source, result)
+            report.failures += interface_changes(source, result.model.signatures)
             steps = (self._run_source, self._run_cpp, self._run_python, self._run_unedited)
             for step in steps:
                 if not report.failures:
                     step(result)
+        return self._concluded()
+
+    def _concluded(self) -> Report:
+        trial, report = self._trial, self._report
         if trial.compares and not report.failures:
             report.account_for_gaps(self._wanted)
-            verdict = report.verdicts["cpp"]
+            verdict = next(iter(report.verdicts.values()))
             report.failures += too_little_compared(self._reference, verdict, trial.rounded)
             report.account_for_label(trial.label, trial.limits)
         return report
@@ -266,7 +274,7 @@ class _Check:
         except LoaderError as error:
             self._report.failures.append(_cannot("run", "cpp", error))
 
-    def _record(self, loader: Loader, judged: _Judged) -> None:
+    def _record(self, loader: str, judged: _Judged) -> None:
         if judged.has_answered or not self._calls:
             self._report.loaders.append(loader)
         if judged.verdict:
@@ -274,7 +282,7 @@ class _Check:
         self._report.failures += judged.failures
 
     def _judge(
-        self, loader: Loader, got: Iterable[Outcome], wanted: Sequence[Outcome] | None = None
+        self, loader: str, got: Iterable[Outcome], wanted: Sequence[Outcome] | None = None
     ) -> _Judged:
         """Only the calls that the source answers count. `wanted` replaces its first answers."""
         judged, comparison = _Judged(), None
@@ -290,7 +298,7 @@ class _Check:
                 comparison.add(call, answer, outcome)
         if comparison:
             judged.verdict = comparison.verdict()
-            where = "" if loader == "cpp" else f"Only in {LOADER_NAMES[loader]}: "
+            where = f"Only in {_PLACES[loader]}: " if loader == "python" else ""
             judged.failures += [where + failure for failure in judged.verdict.failures]
         return judged
 
@@ -308,8 +316,8 @@ class _Check:
         )
 
 
-def _cannot(do: str, loader: Loader, error: LoaderError) -> str:
-    sentence = f"The result does not {do} in {LOADER_NAMES[loader]}: {error}"
+def _cannot(do: str, loader: str, error: LoaderError) -> str:
+    sentence = f"The result does not {do} in {_PLACES[loader]}: {error}"
     if "XLA compilation disabled" not in sentence:
         return sentence
     return (
@@ -318,9 +326,9 @@ def _cannot(do: str, loader: Loader, error: LoaderError) -> str:
     )
 
 
-def _interface_changes(source: ModelRunner, result: ModelRunner) -> list[str]:
+def interface_changes(source: ModelRunner, signatures: Mapping[str, Any]) -> list[str]:
     """A result may differ in nothing, even where clients would not notice."""
-    held, new = (interface_of(side.model, dense=True) for side in (source, result))
+    held, new = (interface_in(side, dense=True) for side in (source.model.signatures, signatures))
     old = {name: held[old_name] for name, old_name in source.signatures.items()}
     if old.keys() != new.keys():
         return [f"The result has the signatures {list(new)}, not {sorted(old)}."]

@@ -46,7 +46,7 @@ class Report:
 
     def account_for_gaps(self, source_outcomes: Sequence[Outcome]) -> None:
         """Nothing failed. Makes sure that this is not because nothing was compared."""
-        figures = self.verdicts["cpp"].figures
+        figures = next(iter(self.verdicts.values())).figures
         if not any(figure.measured for figure in figures):
             why = first_error(source_outcomes) or "every output is empty, NaN or infinite"
             raise Refused(

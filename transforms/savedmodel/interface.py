@@ -27,7 +27,11 @@ class Signature(TypedDict):
     method: str
 
 
-def interface_of(model: SavedModel, *, dense: bool = False) -> dict[str, Signature]:
+def interface_of(model: SavedModel) -> dict[str, Signature]:
+    return interface_in(model.signatures)
+
+
+def interface_in(signatures: Mapping[str, Any], *, dense: bool = False) -> dict[str, Signature]:
     """With `dense`, a sparse or ragged tensor stands as the parts that a loader exchanges."""
 
     def described(tensors: Mapping[str, Any]) -> dict[str, TensorInfo]:
@@ -42,7 +46,7 @@ def interface_of(model: SavedModel, *, dense: bool = False) -> dict[str, Signatu
             outputs=described(signature.outputs),
             method=signature.method_name.removeprefix("tensorflow/serving/"),
         )
-        for name, signature in model.signatures.items()
+        for name, signature in signatures.items()
     }
 
 
