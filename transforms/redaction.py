@@ -15,7 +15,7 @@ from typing import Any
 
 WITHHELD = "[withheld]"
 
-_SHOWN_KEYS = ("slices", "metadata", "tensors", "ops")
+_SHOWN_KEYS = ("slices", "metadata", "tensors", "ops", "curl")
 """What the user has asked to be shown, and what comes from the graph alone."""
 _PATH_KEYS = ("modules", "assets", "inputs", "path", "from", "with", "old", "new", "data", "a", "b")
 _NAME_KEYS = ("signature", "output", "path", "name", "metric", "column", "value")
@@ -90,6 +90,8 @@ class Redaction:
             match value:
                 case _ if key in _SHOWN_KEYS:
                     return value
+                case str() if key == "answer":  # To a made-up request, so it quotes no row.
+                    return self._folders.sub("", self._private.sub(WITHHELD, value))
                 case str() if self._is_path(value) and (key in _PATH_KEYS or " " not in value):
                     return self.name_of(value)
                 case str() if " " in value or key in ("error", "warnings"):

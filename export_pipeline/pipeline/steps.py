@@ -259,7 +259,7 @@ STEPS = (
         "export_pipeline.stages.measure:measure",
         then=_add_figures,
         wanted=lambda job: is_page(job.run_options.report) and job.work.result,
-        loads_model=lambda work: False,
+        loads_model=lambda work: work.settings.verify != "none",
         is_extra=True,
     ),
     Step("publish", None, then=_check_and_publish),

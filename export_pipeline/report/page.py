@@ -63,9 +63,9 @@ def _environment() -> jinja2.Environment:
     environment.globals["quality"] = quality
     environment.filters |= {
         "counted": figures.counted,
+        "exchange_note": figures.exchange_note,
         "latency": figures.latency,
         "latency_note": figures.latency_note,
-        "milliseconds": figures.milliseconds,
         "number": figures.number,
         "outline": charts.outline,
         "percent": figures.percent,

@@ -30,6 +30,10 @@ class Export:
         before, after = self.result.get("source_bytes"), self.result.get("bytes")
         return after / before if before and after else None
 
+    @property
+    def handover(self) -> Json | None:
+        return None if self.result.get("error") else self.section("figures").get("handover")
+
     @cached_property
     def outputs(self) -> list[Json]:
         """The gate's figures, the nearest to their limits first."""

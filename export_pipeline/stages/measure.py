@@ -25,8 +25,9 @@ _MOST_BINS = 48
 
 def measure(work: Work, folder: Path) -> Work:
     """Notes `figures`: the hand-over, each tensor's name and error, and the largest histograms."""
-    figures = {}
-    if work.result and work.notes.get("gate", {}).get("loaders") and not work.settings.to_train_on:
+    figures, gate = {}, work.notes.get("gate", {})
+    has_passed = gate.get("loaders") and "failures" not in gate
+    if work.result and has_passed and not work.settings.to_train_on:
         with contextlib.suppress(ExportError):
             setup = replace(server_setup(work.settings), xla=True, batching=False)
             figures["handover"] = hand_over(SavedModel(work.result), work.settings.name, setup)

@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -64,6 +65,13 @@ def result(name, tensors=20, text="dense", classes=3):
             },
         },
         "figures": {
+            "handover": {
+                "memory_bytes": 9000,
+                "signatures": {
+                    "tried": {"curl": text, "answer": text, "varies": False},
+                    text: {"curl": None, "why_no_curl": text},
+                },
+            },
             "names": {key: key for key in keys},
             "errors": dict(zip(keys, random.lognormal(-8, 1, tensors).tolist(), strict=True)),
             "histograms": [
@@ -88,6 +96,14 @@ def test_the_page_of_a_real_run(tmp_path):
         assert page["text"].count(heading) >= 2, heading
     assert f"{small['gate']['latency']['result_ms']:.3g} ms" in page["text"]
     assert "The gate refused the result" in page["text"]
+    body = '{"signature_name": "serving_default", "inputs": {"text": ["text"]}}'
+    assert f"curl http://localhost:8501/v1/models/small:predict -d '{body}'" in page["text"]
+    answer = json.loads(re.search(r'{"outputs": .*}', page["text"])[0])["outputs"]
+    served = tf.saved_model.load(str(tmp_path / "serving/small/1")).signatures["serving_default"]
+    assert answer[0] == pytest.approx(
+        served(text=tf.constant(["text"]))["probabilities"][0].numpy()
+    )
+    assert page["text"].count("after loading") == page["text"].count("curl ") == 1
     assert f"{small['gate']['max_error']:.3g} of 0.1" in page["text"]
     assert all(tensor["reason"] in page["text"] for tensor in small["plan"]["tensors"])
     first_row = small["gate"]["accuracy"]["confusion"][0]
