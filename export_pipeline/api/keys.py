@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from export_pipeline.config.loading import settings_from
 from export_pipeline.config.settings import Settings
 from export_pipeline.plan.result import Result
 from export_pipeline.transforms.sources.source import renamings
+from export_pipeline.versions.scratch import private_folder
 
 
 @contextlib.contextmanager
@@ -36,14 +36,14 @@ def for_stages(
         from export_pipeline.api.samples import write_samples
 
         settings = check_keys(keys)
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="export-pipeline-samples-"))
+        folder = stack.enter_context(private_folder())
         keys |= write_samples(
             keys["samples"],
             keys.get("label"),
             lambda signature: _inputs(keys["source"], settings, signature),
-            Path(folder),
+            folder,
         )
-        yield keys, lambda result: _reworded(result, folder)
+        yield keys, lambda result: _reworded(result, str(folder))
 
 
 def check_keys(keys: Mapping[str, Any]) -> Settings:

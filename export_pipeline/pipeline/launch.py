@@ -11,11 +11,11 @@ from export_pipeline import storage
 from export_pipeline.isolation import debugging
 from export_pipeline.pipeline import steps
 from export_pipeline.pipeline.coordinator import Coordinator
-from export_pipeline.pipeline.staging import staging_area
 from export_pipeline.plan.job import Job
 from export_pipeline.plan.result import Result, Watcher
 from export_pipeline.runners import Runner
 from export_pipeline.transforms.errors import ExportError, UsageError, brief
+from export_pipeline.versions.scratch import scratch_area
 
 _SECONDS_BETWEEN_POLLS = 1.0
 
@@ -29,7 +29,7 @@ def launch(
     try:
         if runner and runner.template:
             return _write_template(jobs, home, runner)
-        with staging_area(home) as staging:
+        with scratch_area(home) as staging:
             elsewhere = bool(runner and not runner.in_process)
             jobs = [replace(job, staging=staging, runs_elsewhere=elsewhere) for job in jobs]
             coordinator = Coordinator(staging, watcher, jobs)

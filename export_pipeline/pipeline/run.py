@@ -22,6 +22,7 @@ from export_pipeline.storage.parallel import in_parallel
 from export_pipeline.transforms.errors import ExportError, UsageError
 from export_pipeline.transforms.progress import listening
 from export_pipeline.versions import write_models_config
+from export_pipeline.versions.scratch import sweep
 
 
 def run_config(
@@ -82,7 +83,7 @@ def run_export(
     if not os.path.isdir(home):  # noqa: PTH112 (never raises)
         home = beside
     elif run_options.changes_store and home != beside:
-        staging.sweep(beside)
+        sweep(beside)
     return _run([new_job(settings, model_dir, run_options)], model_dir, home, None, watcher)
 
 
@@ -114,7 +115,7 @@ def _run(
     if jobs[0].run_options.check and (not runner or runner.kind == "local"):
         home = tempfile.gettempdir()  # A pull request's job may only be able to read the store.
     if not jobs[0].run_options.dry_run:
-        staging.sweep(home)
+        sweep(home)
     results: dict[str, Result] = {}
     if left := [job for job in jobs if not job.result]:
         memory.budget()  # A bad setting is refused once, and not by each export.

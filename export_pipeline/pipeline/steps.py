@@ -20,7 +20,6 @@ from export_pipeline.isolation import (
 )
 from export_pipeline.pipeline import memory, publishing
 from export_pipeline.pipeline.coordinator import Coordinator
-from export_pipeline.pipeline.staging import discard
 from export_pipeline.pipeline.worker_files import WorkerFiles, job_folder, worker_files
 from export_pipeline.plan.identity import FILES_READ
 from export_pipeline.plan.job import Job
@@ -32,6 +31,7 @@ from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.precisions import precision_named
 from export_pipeline.transforms.redaction import NOTING_QUOTES, call_noting_quotes
 from export_pipeline.versions import Overtaken, VersionStore
+from export_pipeline.versions.scratch import discard
 
 _PRELOADED = [f"export_pipeline.stages.{name}" for name in ("trace", "port", "verify", "release")]
 _MISSING_FILE = re.compile("No such file|NotFoundError|does not exist|No module named")

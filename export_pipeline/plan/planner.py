@@ -41,6 +41,7 @@ def analysed(jobs: Sequence[Job], output: str, beam_options: Sequence[str] = ())
         dry_run=run_options.dry_run,
         force=run_options.force,
         import_path=run_options.import_path,
+        model_dirs=[job.model_dir for job in jobs],
     )
     done = []
     for job, analysis in zip(jobs, analyses, strict=True):

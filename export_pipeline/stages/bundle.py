@@ -19,12 +19,13 @@ from export_pipeline.transforms.runtime.confine import load_for_saving
 from export_pipeline.transforms.runtime.runner import ModelRunner
 from export_pipeline.transforms.samples import binding
 from export_pipeline.transforms.samples.formats import open_table
+from export_pipeline.transforms.samples.specs import NamesMismatch
 from export_pipeline.transforms.samples.table import find_column
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.writing import copy_folder
 from export_pipeline.transforms.sources.transform_output import find_transform
-from export_pipeline.transforms.text import listing
-from export_pipeline.transforms.tft_bundle import layout
+from export_pipeline.transforms.text import listing, suggestion
+from export_pipeline.transforms.tft_bundle import labels, layout
 from export_pipeline.transforms.tft_bundle.bundle import EXAMPLES_INPUT, Chain
 from export_pipeline.transforms.tft_bundle.transform import Transform
 from export_pipeline.transforms.tft_bundle.vocabularies import refuse_extra_ids
@@ -54,6 +55,9 @@ def bundle(work: Work, folder: Path) -> Work:
         work = replace(work, carried=folder / "carried").with_notes(source={"kind": "transform"})
     main = next(iter(chains.values()))
     _check(main, settings)
+    if settings.label:
+        work = _with_made_labels(work, main, folder / "labelled")
+        settings = work.settings
 
     functions, references = {}, {}
     for name, chain in chains.items():
@@ -86,6 +90,43 @@ def bundle(work: Work, folder: Path) -> Work:
         copy_folder(work.reference / FINETUNE_LOGS, saved / FINETUNE_LOGS)
     work = replace(work, traced=saved, reference=saved, live_answers=answers, signatures=None)
     return work.with_notes(*warnings, *traced.warnings, preprocess=notes, tracked=traced.tracked)
+
+
+def _with_made_labels(work: Work, chain: Chain, folder: Path) -> Work:
+    """Where `label` is an output of the transform, later stages read samples that hold it."""
+    settings, labelled = work.settings, replace(work, labelled=folder)
+    assert settings.label
+    assert settings.samples
+    files = [settings.samples] if isinstance(settings.samples, str) else settings.samples.values()
+    for index, file in enumerate(files):
+        table = open_table(file, list(chain.transform.inputs), settings.encoding)
+        output = labels.label_output(
+            chain.transform, settings.label, table, recoded=chain.answers_in_numbers
+        )
+        if not output and len(files) == 1 and not find_column(settings.label, table.columns):
+            choices = dict.fromkeys([*filter(None, table.columns), *chain.transform.outputs])
+            raise ExportError(
+                f"{file} has no column for the label {settings.label!r}, and the transform no such "
+                f"output. {suggestion(settings.label, choices)}"
+            )
+        if output and work.reference and output in chain.outputs:
+            raise _fed_the_label(output)
+        if output:
+            copy = labelled.labelled_copy(index, file)
+            try:
+                labels.write_labelled(chain.transform, output, table, copy)
+            except NamesMismatch:  # Only one of several files needs to give the label.
+                copy.unlink()
+                if len(files) == 1:
+                    raise
+    return labelled.with_labelled_samples() if folder.exists() else work
+
+
+def _fed_the_label(label: str) -> Refused:
+    return Refused(
+        f"The model's inputs are made from the label {label!r}, which no request will have. "
+        "Keep it out of them in the preprocessing function, or correct `label`."
+    )
 
 
 def _check_tracing(work: Work) -> None:
@@ -154,10 +195,7 @@ def _check(chain: Chain, settings: Settings) -> None:
     if not chain.features:
         raise ExportError("No output of the transform is left to serve without the label.")
     if settings.label and (label := find_column(settings.label, chain.features)):
-        raise Refused(
-            f"The model's inputs are made from the label {label!r}, which no request will have. "
-            "Keep it out of them in the preprocessing function, or correct `label`."
-        )
+        raise _fed_the_label(label)
     # A tf.Example may lack a feature, so the gate would take a misnamed column for a missing one.
     if isinstance(settings.samples, str):
         table = open_table(settings.samples, list(chain.features), settings.encoding)

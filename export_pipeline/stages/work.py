@@ -89,6 +89,9 @@ class Work:
     training: Path | None = None
     """A folder with the live object as a checkpoint, optimizer included. Steps change it too."""
 
+    labelled: Path | None = None
+    """A folder with copies of the samples that also hold the label which the transform makes."""
+
     carried: Path | None = None
     """A folder whose contents go into the result as they are, beside the model."""
 
@@ -117,6 +120,24 @@ class Work:
     def precision(self) -> str | None:
         """What to port to. None leaves `reference` as it is."""
         return self.source_precision.name if self.source_precision else self.settings.precision
+
+    def labelled_copy(self, index: int, file: str) -> Path:
+        assert self.labelled
+        return self.labelled / str(index) / f"{Path(file).name}.jsonl"
+
+    def with_labelled_samples(self) -> Self:
+        """Returns a copy whose `samples` are those in `labelled`, for each file that has one."""
+        if not self.labelled or not (samples := self.settings.samples):
+            return self
+
+        def chosen(index: int, file: str) -> str:
+            return str(copy) if (copy := self.labelled_copy(index, file)).exists() else file
+
+        if isinstance(samples, str):
+            samples = chosen(0, samples)
+        else:
+            samples = {name: chosen(n, samples[name]) for n, name in enumerate(samples)}
+        return replace(self, settings=self.settings.model_copy(update={"samples": samples}))
 
     def with_notes(self, *warnings: str, **sections: Unpack[Notes]) -> Self:
         """Returns a copy that also carries these warnings and these sections of notes."""

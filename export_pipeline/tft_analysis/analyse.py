@@ -1,6 +1,5 @@
 """Sees to it that every export's transform is analysed, once, ahead of the exports."""
 
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +9,8 @@ from export_pipeline.isolation import run_in_child
 from export_pipeline.tft_analysis.cache import CachedAnalysis
 from export_pipeline.transforms.errors import ExportError, UsageError
 from export_pipeline.transforms.redaction import NOTING_QUOTES
+from export_pipeline.versions import VersionStore
+from export_pipeline.versions.scratch import private_folder
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,12 @@ def analyse_all(
     dry_run: bool = False,
     force: bool = False,
     import_path: Sequence[str | Path] = (),
+    model_dirs: Sequence[str] = (),
 ) -> list[Analysed]:
-    """One result for each export. Analyses are kept under `output`, and reused from there."""
+    """One result for each export. Analyses are kept under `output`, and reused from there.
+
+    Columns keep the types that they have in the live versions of `model_dirs`, one for each export.
+    """
     analyst = _Analyst(output, list(beam_options), [str(p) for p in import_path], dry_run, force)
     sharing: dict[tuple[str, str | None], list[int]] = {}
     for index, export in enumerate(exports):
@@ -44,7 +49,8 @@ def analyse_all(
     for indices in sharing.values():
         timeouts = [exports[index].timeout for index in indices]
         timeout = None if None in timeouts else max(filter(None, timeouts))
-        shared = analyst.analyse(exports[indices[0]], timeout)
+        stores = [model_dirs[index] for index in indices if model_dirs]
+        shared = analyst.analyse(exports[indices[0]], timeout, stores)
         for index in indices:
             update = {"preprocess": shared.settings.preprocess}
             results[index] = replace(shared, settings=exports[index].model_copy(update=update))
@@ -59,11 +65,15 @@ class _Analyst:
     dry_run: bool
     force: bool
 
-    def analyse(self, export: Settings, timeout: float | None) -> Analysed:
+    def analyse(self, export: Settings, timeout: float | None, stores: Sequence[str]) -> Analysed:
         assert export.preprocess
         try:
             cached = CachedAnalysis(
-                self.output, export.preprocess, self.import_path, export.encoding
+                self.output,
+                export.preprocess,
+                self.import_path,
+                export.encoding,
+                _live_types(stores),
             )
             known = None if self.force else cached.find()
             if not known and self.dry_run:
@@ -79,19 +89,28 @@ class _Analyst:
         return Analysed(settings, origin=origin)
 
     def _run(self, export: Settings, cached: CachedAnalysis, timeout: float | None) -> str:
-        with tempfile.TemporaryDirectory(prefix="export-pipeline-analysis-") as scratch:
-            (transform, reads), _ = run_in_child(
+        with private_folder() as scratch:
+            made, _ = run_in_child(
                 NOTING_QUOTES,
                 "export_pipeline.tft_analysis.job:analyse",
                 *(
                     export.preprocess,
                     cached.data_files,
                     export.encoding,
-                    Path(scratch),
+                    cached.live_types,
+                    scratch,
                     self.output,
                     self.beam_options,
                 ),
                 timeout=timeout,
                 import_path=self.import_path,
             )
-            return cached.keep(transform, reads)
+            return cached.keep(*made)
+
+
+def _live_types(model_dirs: Sequence[str]) -> dict[str, str]:
+    types: dict[str, str] = {}
+    for live in filter(None, (VersionStore(model_dir).live() for model_dir in model_dirs)):
+        notes = live.manifest.notes if live.manifest else {}
+        types = notes.get("preprocess", {}).get("analysis", {}).get("types", {}) | types
+    return types

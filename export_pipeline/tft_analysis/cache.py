@@ -7,7 +7,7 @@ OUTPUT/.analyses/KEY/record.json   the newest ID, its files, and what its functi
 import importlib.metadata
 import json
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,10 @@ class CachedAnalysis:
         preprocess: Preprocess,
         import_path: Sequence[str],
         encoding: str | None = None,
+        live_types: Mapping[str, str] | None = None,
     ) -> None:
+        self.live_types = dict(live_types or {})
+        """Of the live version's raw features. They decide only where the data leaves a choice."""
         self._preprocess, self._import_path = preprocess, import_path
         data = storage.files_at(preprocess.data or "")
         self.data_files = [str(file) for file in data]
@@ -50,6 +53,9 @@ class CachedAnalysis:
             record = self._record()
             location = storage.join(self._home, record["id"])
             if first_changed(record["reads"], self._decisive["function"], self._import_path):
+                return None
+            agrees = all(self.live_types.get(n, t) == t for n, t in record.get("types", {}).items())
+            if not agrees and record["live_types"] != self.live_types:
                 return None
             return location if storage.content_ids(location) == record["files"] else None
         except (storage.Missing, ValueError, KeyError, TypeError):
@@ -68,7 +74,7 @@ class CachedAnalysis:
         rest = digests([read for read in reads if read["sha256"] not in contents])[1]
         return (first[:32], *filter(None, [rest, known.get("encoding")]))
 
-    def keep(self, transform: Path, reads: Sequence[Read]) -> str:
+    def keep(self, transform: Path, reads: Sequence[Read], types: Mapping[str, str]) -> str:
         """Stores a finished analysis. The record goes last, so a crash leaves none half made."""
         data = [storage.path_at(file) for file in self.data_files]
         now = _decisive(self._preprocess, data, self._import_path)
@@ -78,7 +84,12 @@ class CachedAnalysis:
         name = uuid.uuid4().hex[:12]
         location = storage.join(self._home, name)
         storage.upload(transform, location)
-        record = {"id": name, "reads": reads, "files": storage.content_ids(location)}
+        record: dict[str, Any] = {
+            "id": name,
+            "reads": reads,
+            "files": storage.content_ids(location),
+        }
+        record |= {"types": types, "live_types": self.live_types}
         storage.write_bytes(storage.join(self._home, _RECORD), json.dumps(record).encode())
         return location
 

@@ -21,6 +21,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "string": np.dtype(object),
 }
 Kind = Literal["whole", "fraction", "text", "missing", "word for missing"]
+_GAPS: tuple[Kind, ...] = ("missing", "word for missing")
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,13 @@ class Column:
         return 0 if self.shape is None else math.prod(self.shape)
 
 
-def infer_columns(tables: Iterable[Table], stated: Mapping[str, str]) -> dict[str, Column]:
-    """Whole numbers are int64, other numbers float32 and the rest text, unless `stated`."""
+def infer_columns(
+    tables: Iterable[Table], stated: Mapping[str, str], live: Mapping[str, str] | None = None
+) -> dict[str, Column]:
+    """Whole numbers are int64, other numbers float32 and the rest text, unless `stated`.
+
+    The `live` types, which clients send today, stand where the data fits them.
+    """
     surveys: dict[str, _Survey] = {}
     rows = 0
     for table in tables:
@@ -56,6 +62,9 @@ def infer_columns(tables: Iterable[Table], stated: Mapping[str, str]) -> dict[st
                     by_column[column] = surveys.setdefault(name, _Survey())
                 by_column[column].add(value, table, column, row.line)
     columns = {name: survey.column(name, rows) for name, survey in surveys.items()}
+    for name, live_type in (live or {}).items():
+        if (found := find_column(name, columns)) is not None:
+            columns[found] = surveys[found].like_live(found, columns[found], live_type, rows)
     for name, stated_type in stated.items() if columns else ():
         if (found := find_column(name, columns)) is None:
             raise ExportError(
@@ -95,9 +104,33 @@ class _Survey:
         if len(self.shapes) < 2 and value is not None:
             self.shapes.add(shape)
 
-    def column(self, name: str, rows: int) -> Column:
+    def like_live(self, name: str, inferred: Column, live: str, rows: int) -> Column:
+        """`inferred`, with the `live` type if that loses nothing."""
         counts = self.counts
-        has_gaps = bool(counts["missing"] or counts["word for missing"]) or self.rows < rows
+        if live == "string":
+            # A number that was not read from text has no one spelling, unless it is whole.
+            fits = not counts["fraction"] or isinstance(self.first["fraction"][1], str)
+        else:
+            is_exact = not self.has_fractions if live == "int64" else not self.rounded
+            fits = not counts["text"] and is_exact
+        if live == inferred.type or not fits:
+            return inferred
+        if live == "int64" and inferred.shape is not None and self._has_gaps(rows):
+            gaps = (self.first[kind][0] for kind in _GAPS if kind in self.first)
+            doubt = (
+                f"{next(gaps, 'In some rows')}: the feature {name!r} is missing, and the live "
+                "version takes it as int64, which has no NaN. Fill the gaps, or change what "
+                f"clients send with `schema: {{{name}: float32}}` and `compatible: false`."
+            )
+            return Column(live, inferred.shape, doubt=doubt, mostly_numbers=True)
+        doubt = f"The feature {name!r} is {live}, as in the live version. `schema` can change that."
+        return Column(live, inferred.shape, doubt=doubt)
+
+    def _has_gaps(self, rows: int) -> bool:
+        return any(self.counts[kind] for kind in _GAPS) or self.rows < rows
+
+    def column(self, name: str, rows: int) -> Column:
+        counts, has_gaps = self.counts, self._has_gaps(rows)
         shape = next(iter(self.shapes), ()) if len(self.shapes) < 2 else None
         if shape and (has_gaps or 0 in shape) and len(shape) == 1:
             shape = None

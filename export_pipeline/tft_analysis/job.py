@@ -42,11 +42,12 @@ def analyse(
     preprocess: Preprocess,
     data_files: Sequence[str],
     encoding: str | None,
+    live_types: Mapping[str, str],
     scratch: Path,
     output: str,
     beam_options: Sequence[str],
-) -> tuple[Path, list[Read]]:
-    """Returns a tf.Transform output in `scratch`, and what its function read."""
+) -> tuple[Path, list[Read], dict[str, str]]:
+    """Returns a tf.Transform output in `scratch`, what its function read, and its raw types."""
     data = str(preprocess.data)
     chosen = {data: [storage.path_at(file) for file in data_files]}
     local = preprocess.map_locations(lambda at: str(storage.fetch(at, scratch, chosen.get(at))))
@@ -61,7 +62,7 @@ def analyse(
         columns = schemas.read_schema(Path(local.schema_))
     else:
         columns = infer_columns(
-            _tables(files, encoding, (), "finding the types"), local.schema_ or {}
+            _tables(files, encoding, (), "finding the types"), local.schema_ or {}, live_types
         )
     rows = 0
     if columns:
@@ -75,9 +76,15 @@ def analyse(
     transform = _run(function.function, columns, scratch, output, Runner(beam_options))
     metadata = tft.DatasetMetadata(schemas.as_schema(columns))
     metadata_io.write_metadata(metadata, str(transform / tft.TFTransformOutput.RAW_METADATA_DIR))
-    notes = {"fn": name.function, "data": [f.name for f in files[:100]], "rows": rows}
+    types = {feature: columns[feature].type for feature in sorted(used)}
+    notes = {
+        "fn": name.function,
+        "types": types,
+        "data": [f.name for f in files[:100]],
+        "rows": rows,
+    }
     (transform / ANALYSIS_NOTES).write_text(json.dumps(notes), encoding="utf-8")
-    return transform, reads
+    return transform, reads, types
 
 
 def _data_files(pattern: str) -> list[Path]:

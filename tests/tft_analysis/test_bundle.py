@@ -21,8 +21,13 @@ from export_pipeline.tft_analysis.analyse import analyse_all
 from export_pipeline.tft_analysis.cache import CachedAnalysis
 from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.runtime.loaders import CppModel, LoaderError, PythonModel
+from export_pipeline.transforms.samples.feeds import read_batches
+from export_pipeline.transforms.samples.formats import open_table
 from export_pipeline.transforms.samples.records import serialized_example
+from export_pipeline.transforms.samples.specs import InputSpec
 from export_pipeline.transforms.savedmodel.model import SavedModel
+from export_pipeline.transforms.tft_bundle import labels
+from export_pipeline.transforms.tft_bundle.transform import Transform
 from export_pipeline.versions import VersionStore
 from tests.pipeline.project import holders, write
 
@@ -234,6 +239,60 @@ def test_a_misnamed_column_of_samples_is_not_taken_for_a_missing_value(project, 
         bundled(tmp_path, project / "alone", args=args, samples="s.csv", verify="load")
 
 
+def test_the_label_may_be_an_output_of_the_transform(project, tmp_path):
+    keys = {"samples": project / "part-2.csv", "label": "era", "encoding": "cp1252"}
+    args = {"z": ["float32", None]}
+    work = bundled(tmp_path, project / "alone", args=args, verify="load", **keys)
+
+    mass = {"mass": InputSpec(np.dtype("f4"), (None,))}
+    (batch,) = read_batches(work.settings.samples, mass, "era", encoding="cp1252")
+    assert batch.labels.tolist() == BUCKETS[5:].tolist()
+    assert (batch.inputs["mass"].tolist(), batch.lines) == (MASSES[5:].tolist(), (4, 5, 6))
+
+
+def test_a_label_that_is_recoded_under_its_own_name_counts_as_recoded(tmp_path):
+    module, spec = tf.Module(), tf.TensorSpec([None], tf.string)
+    module.transform_fn = tf.function(
+        lambda raw: {
+            "same": raw["same"],
+            "kind": tf.strings.length(raw["kind"]),
+            "read": tf.io.read_file(raw["kind"][0])[None],
+        },
+        input_signature=[{"same": spec, "kind": spec}],
+    )
+    tf.saved_model.save(module, str(tmp_path / "t"))
+    (tmp_path / "a.csv").write_text("same,kind\nx,abc\n")
+    transform, table = Transform(tmp_path / "t"), open_table(tmp_path / "a.csv")
+
+    assert labels.label_output(transform, "same", table, recoded=True) is None
+    assert labels.label_output(transform, "kind", table, recoded=False) is None
+    assert labels.label_output(transform, "kind", table, recoded=True) == "kind"
+    labels.write_labelled(transform, "kind", table, tmp_path / "1/a.jsonl")
+    assert json.loads((tmp_path / "1/a.jsonl").read_bytes()) == {"same": "x", "kind": 3}
+    with pytest.raises(Refused, match="reads or writes files"):
+        labels.write_labelled(transform, "read", table, tmp_path / "2/a.jsonl")
+
+
+def test_a_model_may_not_take_the_label_that_the_transform_makes(project, tmp_path):
+    keys = {"samples": project / "part-1.csv", "label": "era", "verify": "load"}
+    with pytest.raises(Refused, match="made from the label 'era'"):
+        bundled(tmp_path, project / "alone", args={"era": ["int64", None]}, **keys)
+
+
+@pytest.mark.slow
+def test_the_live_versions_types_outlast_a_night_without_gaps(project, tmp_path):
+    shutil.copytree(project / "alone", tmp_path / "m/1")
+    (tmp_path / "rows.csv").write_text("mass,island,year,species\n2,1,2001.0,s0\n3,2,2002.0,s1\n")
+    preprocess = {"fn": "model.py:preprocessing_fn", "data": tmp_path / "rows.csv"}
+    exports = [settings_from({"name": "m", "preprocess": preprocess}, project)]
+
+    (done,) = analyse_all(exports, str(tmp_path), model_dirs=[str(tmp_path / "m")])
+
+    inputs = Transform(Path(done.settings.preprocess.from_, "transform_fn")).inputs
+    types = [inputs[name].dtype for name in ("mass", "island", "year")]
+    assert types == [tf.float32, tf.string, tf.int64]
+
+
 def doubled():
     return tf.function(lambda z: {"z": 2 * z}, input_signature=[tf.TensorSpec([None], name="z")])
 
@@ -321,7 +380,7 @@ def test_data_that_is_rewritten_meanwhile_is_not_kept(tmp_path):
     write(tmp_path, {"rows.csv": "x\n2\n"})
 
     with pytest.raises(Refused, match=r"preprocess\.data` was written to"):
-        cached.keep(tmp_path / "made", [])
+        cached.keep(tmp_path / "made", [], {})
 
 
 def save_tf1(folder, build, signature, tag):

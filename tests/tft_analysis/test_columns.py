@@ -47,6 +47,34 @@ def types_of(*files, **stated):
     return {name: (c.type, c.shape) for name, c in columns_of(*files, **stated).items()}
 
 
+@pytest.mark.parametrize(
+    ("cells", "live", "wanted"),
+    [
+        ("1 2", "float32", "float32"),
+        ("NA NA", "float32", "float32"),
+        ("1.0 2.0", "int64", "int64"),
+        ("007 12", "string", "string"),
+        ("1.5 2", "int64", "float32"),
+        ("a b", "float32", "string"),
+        ("16777217 2", "float32", "int64"),
+    ],
+)
+def test_the_live_type_stands_where_the_data_fits_it(tmp_path, cells, live, wanted):
+    (file := tmp_path / "a.csv").write_text("X,y\n" + "".join(f"{c},a\n" for c in cells.split()))
+    column = infer_columns([open_table(file)], {}, {"x": live, "gone": "int64"})["X"]
+
+    assert (column.type, column.mostly_numbers) == (wanted, False)
+    assert infer_columns([open_table(file)], {"x": "string"}, {"x": live})["X"].type == "string"
+
+
+def test_a_gap_does_not_turn_a_live_integer_into_a_float(tmp_path):
+    (file := tmp_path / "a.csv").write_text("x,y\n1,a\n,b\n")
+    column = infer_columns([open_table(file)], {}, {"x": "int64"})["x"]
+
+    assert (column.type, column.mostly_numbers) == ("int64", True)
+    assert "line 3: the feature 'x' is missing" in column.doubt
+
+
 def converted(file, columns):
     rows = write_shards([open_table(file)], columns, columns, file.with_name("shards"))
     table = pa.ipc.open_file((file.with_name("shards") / "0.arrow").read_bytes()).read_all()

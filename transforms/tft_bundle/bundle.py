@@ -35,6 +35,12 @@ class Chain:
         fixed = [link.spec.shape[0] for link in self.links.values() if link.is_batched]
         self.batch = next(filter(None, fixed), None)
 
+    @property
+    def answers_in_numbers(self) -> bool:
+        """Whether there is a model, and it names no classes."""
+        outputs = self._signature.outputs if self._signature else ()
+        return bool(outputs) and all(output.dtype != tf.string for output in outputs)
+
     def functions(self) -> tuple[Any, Any]:
         """To be saved: one that takes raw features by name, and one that takes tf.Examples."""
         pruned = self.transform.pruned(self.outputs)

@@ -8,6 +8,8 @@ import tensorflow as tf
 
 from export_pipeline.transforms.compat.tf_private import call_flat
 from export_pipeline.transforms.errors import ExportError, Refused, brief
+from export_pipeline.transforms.graph.program import Program
+from export_pipeline.transforms.passes import files
 from export_pipeline.transforms.runtime.confine import load_for_saving
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.traversal import reachable
@@ -58,6 +60,12 @@ class Transform:
         reached = _ancestors(part.op for part in _parts(self.outputs[output]))
         has_table = any(tensor.dtype == tf.resource for op in reached for tensor in op.outputs)
         return has_table and self.outputs[output].dtype.is_integer
+
+    def uses_files(self, output: str) -> bool:
+        """Whether computing an output may read or write a file."""
+        program = Program(tf.compat.v1.MetaGraphDef(graph_def=self._function.graph.as_graph_def()))
+        reach = program.reach(part.op.name for part in _parts(self.outputs[output]))
+        return any(files.uses_files(*one) for one in program.nodes(reach))
 
     def whole(self, raw: Features) -> Features:
         """Runs the function as it was saved, on all of its inputs."""
