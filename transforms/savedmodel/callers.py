@@ -2,7 +2,7 @@
 
 import re
 
-from export_pipeline.transforms.savedmodel.interface import Signature
+from export_pipeline.transforms.savedmodel.interface import Signature, TensorInfo
 
 _REST_TYPES = re.compile(r"float(32|64)|int\d+|uint(8|32|64)|bool|string")
 
@@ -16,12 +16,12 @@ def why_no_rest(signature: Signature) -> str | None:
             dtype = info["dtype"]
             if not dtype or _REST_TYPES.fullmatch(dtype):
                 continue
-            if not dtype.startswith(("sparse", "composite")):
+            if not _is_composite(info):
                 way = "Use gRPC, or cast it in the model."
-            elif side == "output":
+            elif side == "output" and not all(map(_is_composite, tensors.values())):
                 way = "gRPC can, with an `output_filter` that leaves it out."
             else:
-                way = "Neither can gRPC: take its parts as dense inputs."
+                way = f"Neither can gRPC: make dense {side}s of its parts."
             return f"Serving's REST API cannot carry the {side} {name!r}, which is {dtype}. {way}"
     return None
 
@@ -37,3 +37,7 @@ def why_no_batching(signature: Signature) -> str | None:
         if shape == [] or (shape and is_open and shape[0] is not None):
             return f"the first dimension of {name!r} is not the batch"
     return None
+
+
+def _is_composite(info: TensorInfo) -> bool:
+    return str(info["dtype"]).startswith(("sparse", "composite"))
