@@ -22,6 +22,8 @@ def print_inspection(model: Json, everything: bool, only_tensors: bool) -> None:
     if only_tensors:
         _tensors("Tensors", model["variables"], everything)
         return
+    for note in figures.notes(model["metadata"]):
+        line(literal(note))
     _servability(model)
     for name, signature in model["signatures"].items():
         _signature(name, signature)

@@ -62,6 +62,7 @@ def _describe(
         "restores": version.restores,
         "held": store.is_held(version),
         "labels": [label for label, number in labels.items() if number == version.number],
+        "metadata": manifest.metadata if manifest else {},
         "checked": check and manifest is not None,
         "problems": store.check(version, thorough=True) if check else list(version.problems),
     }
@@ -103,4 +104,5 @@ def _remarks(row: dict[str, Any]) -> str:
         f"rollback to {row['restores']}": row["restores"] is not None,
         "held": row["held"],
     }
-    return ", ".join(remark for remark, applies in remarks.items() if applies)
+    notes = figures.notes(row["metadata"], longest=60)
+    return ", ".join([*(remark for remark, applies in remarks.items() if applies), *notes])

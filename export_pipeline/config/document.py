@@ -18,7 +18,7 @@ MAX_CHARACTERS = 8_000_000
 MAX_VALUES = 1_000_000
 MAX_DEPTH = 64
 
-_TYPED_SECTIONS = ("args", "weights")
+_TYPED_SECTIONS = ("args", "weights", "metadata")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*(_[0-9]+)*|0x[0-9a-fA-F]+|0o[0-7]+)")
 _FLOAT = re.compile(r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)")
@@ -132,7 +132,10 @@ class _Reader:
         """`args` go to users' code, so they become plain dicts and lists."""
         self._check(node, parents)
         if isinstance(node, ScalarNode):
-            return _scalar(node, section in _TYPED_SECTIONS)
+            value = _scalar(node, section in _TYPED_SECTIONS)
+            # A commit such as 12e4567 is no number, and a release 1.10 is not 1.1.
+            is_respelled = section == "metadata" and str(value).lower() != node.value
+            return _scalar(node, False) if is_respelled else value
         if isinstance(node, MappingNode):
             mapping = self._map(node, section, (*parents, node))
             return dict(mapping) if section == "args" else mapping
@@ -165,7 +168,11 @@ class _Reader:
             self._check(key, parents)
             if not isinstance(key, ScalarNode):
                 raise self.error(key, "a key must be a word. Quote text that starts with {")
-            name = _scalar(key, typed) if _INTEGER.fullmatch(key.value) else key.value
+            name = (
+                _scalar(key, typed and section != "metadata")
+                if _INTEGER.fullmatch(key.value)
+                else key.value
+            )
             if name in mapping:
                 first = mapping.lines[name]
                 raise self.error(key, f"the key {name!r} is repeated from line {first}. Keep one")

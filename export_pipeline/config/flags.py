@@ -11,7 +11,16 @@ from export_pipeline.transforms.precisions import PRECISIONS
 
 _PREFIX = "setting_"
 _LISTS = ("depends_on", "keep_float32", "slices")
-_STRUCTURED = ("args", "outputs", "quality", "signatures", "weights", "preprocess", "server")
+_STRUCTURED = (
+    "metadata",
+    "args",
+    "outputs",
+    "quality",
+    "signatures",
+    "weights",
+    "preprocess",
+    "server",
+)
 _MAPS_TOO = ("samples", "output_names", "max_error", "min_agreement")
 _THIRD_STATES = {"warmup": "samples"}
 _CHOICES = {

@@ -182,6 +182,9 @@ class Settings(Section):
     server: Server = Field(
         Server(), description="How the server is started. Default: {xla: false, batching: false}."
     )
+    metadata: values.MetadataField = Field(
+        {}, description="Your own notes for the manifest, such as {commit: ab12, epoch: 7}."
+    )
     trust_lambda_layers: bool = Field(
         False, description="Run the Python bytecode of Lambda layers in a Keras file."
     )

@@ -1,6 +1,7 @@
 """Single values of the config: their ranges, and the other ways in which people spell them."""
 
 import codecs
+import json
 import re
 import unicodedata
 from collections.abc import Collection, Mapping
@@ -17,6 +18,7 @@ from pydantic import (
 )
 
 from export_pipeline.config.fields import LocationField
+from export_pipeline.transforms import strict_json
 from export_pipeline.transforms.gate.kinds import Kind
 from export_pipeline.transforms.gate.quality.catalogue import METRICS
 from export_pipeline.transforms.precisions import PRECISIONS
@@ -33,6 +35,7 @@ _DEVICE = re.compile(
     re.IGNORECASE | re.ASCII,
 )
 _LONGEST_NAME_BYTES = 200
+_MOST_METADATA_BYTES = 64 << 10
 
 
 def _one_of(
@@ -121,6 +124,17 @@ def baseline_named(value: Any) -> Any:
     return {"live": "live", "none": "none", "false": "none"}.get(word, value)
 
 
+def _metadata(notes: dict[str, Any]) -> Any:
+    """As the manifest will hold them: NumPy's numbers become plain ones, and dates text."""
+    try:
+        text = strict_json.dumps(notes, non_finite_as_text=True)
+    except RecursionError:
+        raise ValueError("it is nested too deeply, or holds itself") from None
+    if len(text) > _MOST_METADATA_BYTES:
+        raise ValueError(f"it is over the limit of {_MOST_METADATA_BYTES >> 10} KiB")
+    return json.loads(text)
+
+
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple | Mapping) else [value]
 
@@ -144,6 +158,7 @@ WarmupField = Annotated[bool | Literal["samples"], WrapValidator(_warmup)]
 NameField = Annotated[str, AfterValidator(_name)]
 DeviceField = Annotated[str, AfterValidator(_device)]
 EncodingField = Annotated[str, AfterValidator(known_encoding)]
+MetadataField = Annotated[dict[str, Any], AfterValidator(_metadata)]
 Word = Annotated[str, Field(min_length=1)]
 Limit = Annotated[float, Field(ge=0), BeforeValidator(_share)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_share)]

@@ -11,6 +11,7 @@ from export_pipeline.inspection.requests import guessed_request
 from export_pipeline.inspection.serving import serving_problems
 from export_pipeline.inspection.sizes import sizes_by_precision
 from export_pipeline.inspection.tables import tables
+from export_pipeline.stages.work import manifest_in
 from export_pipeline.transforms.checkpoint.patterns import names_any
 from export_pipeline.transforms.checkpoint.statistics import stream_statistics
 from export_pipeline.transforms.errors import UsageError
@@ -32,11 +33,14 @@ def inspect_model(
         progress = Progress("reading weights", sum(tensor.stored_bytes for tensor in chosen))
         problems, model = serving_problems(contents), contents.saved_model
         sizes, sizes_from = ({}, None) if patterns else sizes_by_precision(contents)
+        folder = contents.source.path
+        manifest = manifest_in(folder) or manifest_in(folder.parent)
         return {
             "path": contents.location,
             "kind": contents.source.kind,
             "format": contents.format,
             "written_by": contents.written_by,
+            "metadata": manifest.metadata if manifest else {},
             "tags": model.tags if model else [],
             "bytes": sum(file.stat().st_size for file in contents.source.files),
             "servable": not problems,

@@ -81,10 +81,12 @@ def _manifest(job: Job) -> Manifest:
     if reads := job.work.notes.get("files_read"):
         notes["files_read"] = sealed(reads, job.identity.secret)
     settings = job.settings.map_locations(redaction.name_of).model_dump(by_alias=True)
+    metadata = settings.pop("metadata")
     return Manifest(
         key=job.identity.key,
         source_key=job.identity.source_key,
         settings=settings | {"args": dict.fromkeys(job.settings.args, WITHHELD)},
+        metadata=metadata,
         libraries=libraries(),
         plan=notes.pop("plan", {}),
         gate=notes.pop("gate", {}),

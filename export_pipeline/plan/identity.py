@@ -26,6 +26,7 @@ _NOT_IN_FIRST_RELEASE = (_ALSO_READ, _ARGS_ORDER)
 
 _LIBRARIES = ("tensorflow", "keras", "tf-keras", "tensorflow-transform", "numpy", "ml-dtypes")
 _NO_EFFECT = (
+    "metadata",
     "name",
     "version_number",
     "keep_versions",

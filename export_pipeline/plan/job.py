@@ -106,6 +106,9 @@ class Job:
             # The manifest has less of what a job that published it knows.
             own = {n: notes[n] for n in notes if status == "published" or n in UNPUBLISHED_NOTES}
             notes = manifest.notes | {"plan": manifest.plan, "gate": manifest.gate} | own
+        # A version that stands keeps the notes that it was published with.
+        metadata = (version.manifest if version and version.manifest else self.settings).metadata
+        notes |= {"metadata": metadata} if metadata else {}
         result = Result(
             name=self.settings.name,
             status=status,

@@ -1,5 +1,6 @@
 """Figures as people read them, in the page and in the terminal. A missing one is a dash."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -46,6 +47,16 @@ def size(count: int | None) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def notes(metadata: Mapping[str, Any], longest: int = 1000) -> list[str]:
+    """The user's `metadata`, as one `name: value` line each."""
+    lines = []
+    for name, value in metadata.items():
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        line = " ".join(f"{name}: {text}".split())
+        lines.append(line if len(line) <= longest else f"{line[: longest - 1]}…")
+    return lines
 
 
 def milliseconds(median: float, spread: Sequence[float] | None) -> str:

@@ -54,6 +54,8 @@ def _details(export: Export) -> Iterator[str]:
         yield f"Quality: {_escaped(quality.caption(result))}."
         yield from _table(rows)
     yield from _table(quality.slice_rows(result.get("slices", ()), briefly=True), users=("slice",))
+    if notes := figures.notes(result.get("metadata", {}))[:_MOST_ROWS]:
+        yield f"Metadata: {', '.join(map(_literal, notes))}"
     for warning in result.get("warnings", ()):
         yield f"Warning: {_literal(warning)}"
 

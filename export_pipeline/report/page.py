@@ -66,6 +66,7 @@ def _environment() -> jinja2.Environment:
         "exchange_note": figures.exchange_note,
         "latency": figures.latency,
         "latency_note": figures.latency_note,
+        "notes": figures.notes,
         "number": figures.number,
         "outline": charts.outline,
         "percent": figures.percent,

@@ -22,6 +22,9 @@ class Manifest(Document):
     """Like `key`, but without the library versions: what a rollback holds back."""
 
     settings: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    """The user's own notes."""
+
     libraries: dict[str, str] = field(default_factory=dict)
     gate: dict[str, Any] = field(default_factory=dict)
 
@@ -35,7 +38,7 @@ class Manifest(Document):
 
     def __post_init__(self) -> None:
         sections = (self.settings, self.libraries, self.gate, self.files, self.notes, self.plan)
-        if not all(isinstance(section, dict) for section in sections):
+        if not all(isinstance(section, dict) for section in (*sections, self.metadata)):
             raise TypeError("a section is not a mapping")
         for name, check in self.files.items():
             if not (isinstance(check["bytes"], int) and isinstance(check["sha256"], str)):

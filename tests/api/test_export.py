@@ -6,6 +6,11 @@ import pytest
 import tensorflow as tf
 
 from export_pipeline import ExportError, export
+from export_pipeline.config.document import parse
+from export_pipeline.inspection.document import inspect_model
+from export_pipeline.report.markdown import summary_of
+from export_pipeline.report.summary import Run
+from tests.cli import command
 from tests.pipeline.project import answer
 
 SPEC = [tf.TensorSpec([None], name="x")]
@@ -30,6 +35,26 @@ def test_a_live_model_is_published_as_it_is_now(tmp_path):
     assert y.numpy().item() == 3
     manifest = (tmp_path / "m/1/assets.extra/export.json").read_text()
     assert json.loads(manifest)["gate"]["inputs"] == "samples"
+
+
+def test_metadata_is_published_and_shown_and_decides_nothing(tmp_path):
+    serve = tf.function(lambda x: 2 * x, input_signature=SPEC)
+    notes = {"commit": "<b>@ab12", "loss": np.float32(0.5), "tags": ("a", 1)}
+    plain = {"commit": "<b>@ab12", "loss": 0.5, "tags": ["a", 1]}
+    first = export(serve, tmp_path / "m", metadata=notes, report=tmp_path / "r.html")
+    again = export(serve, tmp_path / "m", metadata={"commit": "cd34"})
+
+    assert json.loads((tmp_path / "m/1/assets.extra/export.json").read_text())["metadata"] == plain
+    assert (again.status, again.notes["metadata"]) == ("unchanged", plain)
+    assert inspect_model(str(tmp_path / "m"))["metadata"] == plain
+    assert "commit: &lt;b&gt;@ab12" in (tmp_path / "r.html").read_text()
+    assert "<code>commit: &#60;b&#62;&#64;ab12</code>" in summary_of(Run([first.to_json()]))
+    assert command("versions", tmp_path / "m", "--json").json["versions"][0]["metadata"] == plain
+
+
+def test_metadata_in_yaml_is_never_respelled():
+    notes = parse("{a: 7, b: 0.5, c: 12e4567, d: 1.10, e: 007, f: no, 1: true}", "x", "metadata")
+    assert list(notes.values()) == [7, 0.5, "12e4567", "1.10", "007", "no", True]
 
 
 def test_a_model_with_state_is_left_as_it_was(tmp_path):
@@ -68,6 +93,7 @@ def test_weight_steps_leave_the_live_model_alone(tmp_path):
         (tf.function(lambda x: x), {}, "no input signature"),
         (tf.Module(), {"args": {"a": 1}}, "is a model already"),
         (tf.Module(), {"precison": "int8"}, "unknown key"),
+        (tf.Module(), {"metadata": {"log": "x" * 70_000}}, "limit of 64 KiB"),
     ],
 )
 def test_what_cannot_be_traced_is_explained(tmp_path, source, settings, message):
