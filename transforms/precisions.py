@@ -63,7 +63,7 @@ _TABLE = (
 PRECISIONS = {precision.name: precision for precision in _TABLE}
 """Where a model holds several types, it counts as the last of them that is listed here."""
 
-SEARCHED_STORAGE = ("float16", "int8")
+SEARCHED_STORAGE = ("float16", "int12", "int10", "int8")
 """What a search tries in place of float32, largest first. Most weights do well in the first."""
 
 

@@ -42,6 +42,14 @@ def test_int8_is_within_half_a_step_of_its_block(values, axis, block):
         assert np.all(error.take(rows, axis) <= peaks / 254 * 1.0001 + 2.0**-141)
 
 
+@given(weights(2.0**100), st.integers(0, 2), st.sampled_from([10, 12]))
+def test_each_further_bit_halves_the_step(values, axis, bits):
+    encoding = Int8.along(values.shape, (axis, axis + 1), f"int{bits}")
+    peaks = np.abs(values).max(axis, keepdims=True).astype(np.float64)
+    half_step = peaks / 254 / 2 ** (bits - 8)
+    assert np.all(np.abs(round_trip(encoding, values) - values) <= half_step * 1.002 + 2.0**-141)
+
+
 @given(weights(100), st.integers(1, 9))
 def test_packing_changes_no_value(values, block):
     apart, packed = (Int8(values.shape, (1, 3), block, packed) for packed in (False, True))

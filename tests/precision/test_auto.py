@@ -13,6 +13,7 @@ from export_pipeline.config.settings import Settings
 from export_pipeline.stages.port import port
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.checkpoint.names import variable_key
+from export_pipeline.transforms.precision.apply import apply_plan
 from export_pipeline.transforms.precision.port import Port
 from export_pipeline.transforms.precision.ranking import Ranking
 from export_pipeline.transforms.precision.upgrades import (
@@ -22,6 +23,7 @@ from export_pipeline.transforms.precision.upgrades import (
     fewest_upgrades,
     rank_upgrades,
 )
+from export_pipeline.transforms.savedmodel.model import SavedModel
 from tests.precision.models import assert_answers, normal, save
 
 
@@ -55,16 +57,20 @@ def test_ranking_prefers_error_removed_for_each_byte():
         "large": [Option("int8", 100, 0.02), Option("float32", 400, 0)],
         "small": [Option("int8", 1, 0.01), Option("float16", 2, 0.005), Option("float32", 4, 0)],
     }
-    ranked = [(key, option.storage) for key, option in rank_upgrades(options)]
+    ranked = [(key, option.storage) for key, option, _ in rank_upgrades(options)]
     assert ranked == [("small", "float16"), ("large", "float32"), ("small", "float32")]
+
+
+def spiky_weights():
+    """Of six matrices, one has an outlier in each block, on an input that is always zero."""
+    weights = [normal(64, 64, seed=n) for n in range(6)]
+    weights[3][0] = 300
+    return weights
 
 
 @pytest.fixture(scope="module")
 def spiky(tmp_path_factory):
-    """Of six matrices, one has an outlier in each block, on an input that is always zero."""
-    folder = tmp_path_factory.mktemp("spiky")
-    weights = [normal(64, 64, seed=n) for n in range(6)]
-    weights[3][0] = 300
+    folder, weights = tmp_path_factory.mktemp("spiky"), spiky_weights()
     x = normal(16, 64)
     x[:, 0] = 0
     np.savez(folder / "rows.npz", x=x)
@@ -82,7 +88,7 @@ def run_auto(folder, target, **settings):
 
 @pytest.mark.parametrize(
     ("limit", "usual", "spiked"),
-    [(0.9, "int8", "int8"), (0.02, "int8", "float16"), (1e-6, "float32", "float32")],
+    [(0.9, "int8", "int8"), (0.02, "int8", "int12"), (1e-6, "float32", "float32")],
 )
 def test_each_tensor_gets_the_smallest_that_passes(spiky, tmp_path, limit, usual, spiked):
     folder, x, wanted = spiky
@@ -98,8 +104,51 @@ def test_rows_that_the_search_did_not_see_can_overrule_it(spiky, tmp_path):
     folder, x, _ = spiky
     np.savez(tmp_path / "rows.npz", x=np.concatenate([np.eye(64, dtype=np.float32)[[0] * 16], x]))
     work = run_auto(folder, tmp_path, samples=str(tmp_path / "rows.npz"), max_error=0.02)
-    assert work.notes["plan"]["search"]["upgrades_added_to_confirm"] == 1
-    assert work.notes["plan"]["tensors"][3]["storage"] == "float16"
+    assert work.notes["plan"]["search"]["upgrades_added_to_confirm"] > 0
+    assert work.notes["plan"]["tensors"][3]["storage"] == "int12"
+
+
+def test_many_rows_are_searched_on_the_hardest_few(spiky, tmp_path):
+    folder, _, _ = spiky
+    x = normal(640, 64) * (np.arange(64) > 0)
+    np.savez(tmp_path / "rows.npz", x=x)
+    work = run_auto(folder, tmp_path, samples=str(tmp_path / "rows.npz"), max_error=0.02)
+    search = work.notes["plan"]["search"]
+    assert (search["searched_rows"], search["confirmed_rows"]) == (32, 608)
+    assert len(search["trials"]) > 4
+    assert sum(trial["rows"] for trial in search["trials"]) < 4 * 640
+    assert [t["storage"] for t in work.notes["plan"]["tensors"]].count("int8") == 5
+    assert_answers(work.result, x.astype(np.float32), x @ sum(spiky_weights()), 0.02)
+
+
+def test_the_search_answers_to_the_measures_of_each_column(tmp_path):
+    """The small column is the gap between two large ones, so rounding hits it hardest."""
+    kernel, x = normal(64, 8), normal(200, 64, seed=1)
+    kernel[:, 1] = kernel[:, 0] + kernel[:, 1] / 50
+    save(tmp_path / "model", lambda m, x: (x @ m.w)[:, :2] @ [[1.0, -1], [0, 1]], x, w=kernel)
+    np.savez(tmp_path / "rows.npz", x=x)
+    for limit, is_widened in ((None, True), (0.011, False)):
+        keys = {"samples": str(tmp_path / "rows.npz"), "max_error": limit}
+        (folder := tmp_path / str(limit)).mkdir()
+        (tensor,) = run_auto(tmp_path, folder, **keys).notes["plan"]["tensors"]
+        assert (tensor["storage"] != "int8") == is_widened
+
+
+@pytest.mark.parametrize(("storage", "size"), [("int10", 1.25), ("int12", 1.5)])
+def test_the_steps_between_int8_and_float16_load_as_the_reader_decodes_them(
+    tmp_path, storage, size
+):
+    kernel, x = normal(250, 6), normal(3, 250, seed=1)
+    save(tmp_path / "source", lambda m, x: x @ m.w, x, w=kernel)
+    planner, _ = Port(tmp_path / "source", "auto").prepare()
+    plan = planner.plan("auto", {variable_key("w"): (storage, "")})
+    assert plan.tensors[0].bytes == pytest.approx((size + 4 / 64) * kernel.size, rel=0.02)
+    apply_plan(planner.draft, plan, tmp_path / "port")
+    planner, _ = Port(tmp_path / "port", None).prepare()
+    apply_plan(planner.draft, planner.plan(None), tmp_path / "copy")
+    decoded = SavedModel(tmp_path / "port").checkpoint.read(variable_key("w"))
+    for folder in ("port", "copy"):
+        assert_answers(tmp_path / folder, x, x @ decoded, 1e-5)
 
 
 def test_auto_asks_for_samples(spiky, tmp_path):
@@ -114,6 +163,6 @@ def test_second_moments_weight_the_error_if_every_weight_has_them(tmp_path):
     planner, _ = Port(tmp_path, "auto").prepare()
     options = Ranking(planner, {a: low, b: high}).options
     error = np.linalg.norm(w.astype(np.float16) - w)
-    assert [options[key][1].error for key in (a, b)] == pytest.approx([error, 3 * error], rel=1e-5)
+    assert [options[key][-2].error for key in (a, b)] == pytest.approx([error, 3 * error], rel=1e-5)
     for slots in ({a: low}, {a: low, b: none}):
         assert Ranking(planner, slots).measure == "relative error"

@@ -55,24 +55,32 @@ class Int8:
     The tensor is folded to [outer, length, inner], where `length` spans the axes from `axes[0]` up
     to `axes[1]`. Each block is `block` neighbours along `length`; the last may be shorter.
     A `packed` table has its scales' bytes at the end of each row, so one gather fetches both.
+    As `int10` or `int12`, each value has 2 or 4 more bits: its tail, a fraction of one step. A
+    byte holds the tails of values that lie equally far apart in a block.
     """
 
     shape: tuple[int, ...]
     axes: tuple[int, int]
     block: int
     packed: bool = False
-    storage: Literal["int8"] = "int8"
+    storage: Literal["int8", "int10", "int12"] = "int8"
 
     range_of = "bfloat16"  # Beyond that, 127 times the scale might round up to infinity.
 
     @classmethod
-    def along(cls, shape: tuple[int, ...], axes: tuple[int, int]) -> Self:
+    def along(cls, shape: tuple[int, ...], axes: tuple[int, int], storage: str = "int8") -> Self:
         """With blocks of about `BLOCK` values, and all of one size but the last."""
         span = min(BLOCK, math.prod(shape[slice(*axes)])) * math.prod(shape[axes[1] :])
         if span > _MAX_BLOCK_SPAN:
             axes = len(shape) - 1, len(shape)
         length = math.prod(shape[slice(*axes)])
-        return cls(shape, axes, block=math.ceil(length / math.ceil(length / BLOCK)))
+        block = math.ceil(length / math.ceil(length / BLOCK))
+        block += 0 if storage == "int8" else -block % 4  # Tails fill whole bytes.
+        return cls(shape, axes, block, storage=storage)  # type: ignore[arg-type]
+
+    @property
+    def tail_bits(self) -> int:
+        return int(self.storage.removeprefix("int")) - 8
 
     @property
     def folded(self) -> tuple[int, int, int]:
@@ -88,10 +96,14 @@ class Int8:
         outer, length, inner = self.folded
         if self.packed:
             return {key: (tf.int8, (outer, length + SCALE_BYTES * self.blocks))}
-        return {
+        # Python's loader hands these over in the order of their names.
+        stored = {
             key: (tf.int8, self.shape),
             f"{key}_SCALES": (tf.float32, (outer, self.blocks, inner)),
         }
+        if self.tail_bits:
+            stored[f"{key}_TAILS"] = tf.uint8, (outer, self.blocks, self._tail_bytes, inner)
+        return stored
 
     def encode(self, chunks: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, ...]]:
         source = ChunkReader(chunks)
@@ -100,6 +112,10 @@ class Int8:
             blocks = self._blocked(values.reshape(shape))
             scales = np.abs(blocks).max(axis=2, keepdims=True) / np.float32(127)
             steps = blocks / np.where(scales > 0, scales, 1)
+            if self.tail_bits:
+                whole, tails = self._split(steps)
+                yield _unblocked(whole, shape), scales, tails
+                continue
             # A subnormal scale is too coarse to put the largest value at exactly 127.
             np.clip(np.rint(steps, out=steps), -127, 127, out=steps)
             whole = _unblocked(steps.astype(np.int8), shape)
@@ -110,9 +126,12 @@ class Int8:
                 yield whole, scales
 
     def decode(
-        self, values: Iterable[np.ndarray], scales: Iterable[np.ndarray] = ()
+        self,
+        values: Iterable[np.ndarray],
+        scales: Iterable[np.ndarray] = (),
+        tails: Iterable[np.ndarray] = (),
     ) -> Iterator[np.ndarray]:
-        value_source, scale_source = ChunkReader(values), ChunkReader(scales)
+        value_source, scale_source, tail_source = map(ChunkReader, (values, scales, tails))
         for shape in self._steps():
             outer, length, inner = shape
             blocks = -(-length // self.block)
@@ -122,7 +141,13 @@ class Int8:
             else:
                 whole = value_source.take(math.prod(shape))
                 scale = scale_source.take(outer * blocks * inner)
-            wide = self._blocked(whole.reshape(shape)) * scale.reshape(outer, blocks, 1, inner)
+            steps = self._blocked(whole.reshape(shape))
+            if self.tail_bits:
+                bits = tail_source.take(outer * blocks * self._tail_bytes * inner)
+                bits = bits.reshape(outer * blocks, 1, -1) >> self._shifts
+                fractions = (bits & (2**self.tail_bits - 1)) * np.float32(2**-self.tail_bits)
+                steps = steps + fractions.reshape(steps.shape)
+            wide = steps * scale.reshape(outer, blocks, 1, inner)
             yield _unblocked(wide, shape).reshape(-1)
 
     def decode_ops(self, nodes: NodeBuilder, stored: Sequence[Ref]) -> Ref:
@@ -141,7 +166,38 @@ class Int8:
         shape = nodes.op("ConcatV2", ids_shape, self.shape[1:], 0, N=2, T=tf.int64, Tidx=tf.int64)
         return nodes.reshape(self._scale_ops(nodes, whole, scales), shape, tf.float32)
 
-    def _scale_ops(self, nodes: NodeBuilder, whole: Ref, scales: Ref) -> Ref:
+    @property
+    def _tail_bytes(self) -> int:
+        return self.block * self.tail_bits // 8
+
+    @property
+    def _shifts(self) -> np.ndarray:
+        return np.arange(0, 8, self.tail_bits, dtype=np.uint8).reshape(-1, 1)
+
+    def _split(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Blocks of fractional steps, as whole steps and bytes of tails."""
+        parts = 2**self.tail_bits
+        fine = np.clip(np.rint(steps * parts), -127 * parts, 127 * parts).astype(np.int16)
+        tails = (fine & (parts - 1)).astype(np.uint8)
+        tails = tails.reshape(-1, len(self._shifts), self._tail_bytes * steps.shape[-1])
+        packed = np.bitwise_or.reduce(tails << self._shifts, axis=1)
+        return (fine >> self.tail_bits).astype(np.int8), packed
+
+    def _fraction_ops(self, nodes: NodeBuilder, tails: Ref) -> Ref:
+        def constant(value: object, dtype: tf.DType) -> Ref:
+            return nodes.op("Cast", value, SrcT=tf.int64, DstT=dtype)  # type: ignore[arg-type]
+
+        inner, parts = self.folded[2], 2**self.tail_bits
+        bits = nodes.reshape(tails, [-1, 1, self._tail_bytes * inner], tf.uint8)
+        bits = nodes.op("RightShift", bits, constant(self._shifts.tolist(), tf.uint8), T=tf.uint8)
+        bits = nodes.op("BitwiseAnd", bits, constant(parts - 1, tf.uint8), T=tf.uint8)
+        bits = nodes.reshape(bits, [-1, self.block, inner], tf.uint8)
+        wide = nodes.op("Cast", bits, SrcT=tf.uint8, DstT=tf.float32)
+        return nodes.op("RealDiv", wide, constant(parts, tf.float32), T=tf.float32)
+
+    def _scale_ops(
+        self, nodes: NodeBuilder, whole: Ref, scales: Ref, tails: Ref | None = None
+    ) -> Ref:
         _, length, inner = self.folded
         if padding := -length % self.block:
             whole = nodes.reshape(whole, [-1, length, inner], tf.int8)
@@ -149,6 +205,8 @@ class Int8:
             whole = nodes.op("Pad", whole, paddings, T=tf.int8, Tpaddings=tf.int64)
         whole = nodes.reshape(whole, [-1, self.block, inner], tf.int8)
         wide = nodes.op("Cast", whole, SrcT=tf.int8, DstT=tf.float32)
+        if tails:
+            wide = nodes.op("AddV2", wide, self._fraction_ops(nodes, tails), T=tf.float32)
         wide = nodes.op(
             "Mul", wide, nodes.reshape(scales, [-1, 1, inner], tf.float32), T=tf.float32
         )
@@ -180,8 +238,8 @@ Encoding = Half | Int8
 
 def encoding_for(storage: str, shape: tuple[int, ...], summed_axes: tuple[int, int]) -> Encoding:
     """How a weight is stored in this type. `summed_axes` are where one scale suits best."""
-    if storage == Int8.storage:
-        return Int8.along(shape, summed_axes)
+    if storage.startswith("int"):
+        return Int8.along(shape, summed_axes, storage)
     return Half(storage, shape)  # type: ignore[arg-type]
 
 

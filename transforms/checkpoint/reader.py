@@ -15,14 +15,15 @@ from pydantic import TypeAdapter
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 from export_pipeline.transforms.checkpoint import payloads
-from export_pipeline.transforms.checkpoint.encoding import Encoding
+from export_pipeline.transforms.checkpoint.encoding import Encoding, Int8
 from export_pipeline.transforms.checkpoint.index import TensorEntry, is_numeric, read_index
 from export_pipeline.transforms.checkpoint.lfs import refuse_lfs_pointer
 from export_pipeline.transforms.checkpoint.names import ENCODINGS_KEY, OBJECT_GRAPH_KEY
 from export_pipeline.transforms.checkpoint.table import CorruptionError
 from export_pipeline.transforms.errors import ExportError
 
-ENCODINGS_FORMAT = 1
+ENCODINGS_FORMAT = 2
+"""Format 1 lacks `int10` and `int12`. It is still written where it is enough."""
 _ENCODINGS = TypeAdapter(dict[str, Encoding])
 
 
@@ -184,7 +185,8 @@ class Checkpoint:
 def encodings_record(encodings: dict[str, Encoding]) -> bytes:
     """What a writer stores under `ENCODINGS_KEY`."""
     tensors = _ENCODINGS.dump_python(encodings, mode="json")
-    record = {"format_version": ENCODINGS_FORMAT, "tensors": tensors}
+    has_tails = any(isinstance(one, Int8) and one.tail_bits for one in encodings.values())
+    record = {"format_version": ENCODINGS_FORMAT if has_tails else 1, "tensors": tensors}
     return json.dumps(record, separators=(",", ":")).encode()
 
 

@@ -1,6 +1,8 @@
-"""`auto`: for each tensor, the smallest of int8, float16 and float32 with which the gate passes."""
+"""`auto`: for each tensor, the smallest type with which the gate passes."""
 
 import collections
+import contextlib
+import functools
 import itertools
 import math
 import shutil
@@ -10,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.gate.compare import Verdict, compare
+from export_pipeline.transforms.gate.compare import Comparison, Reference
 from export_pipeline.transforms.gate.limits import Limits
+from export_pipeline.transforms.gate.producers import producers_of
 from export_pipeline.transforms.precision.apply import apply_plan
+from export_pipeline.transforms.precision.hard_rows import HardRows, Request, is_by_row
 from export_pipeline.transforms.precision.plan import Plan
 from export_pipeline.transforms.precision.port import Port
 from export_pipeline.transforms.precision.ranking import Ranking
@@ -24,110 +28,156 @@ from export_pipeline.transforms.precision.upgrades import (
 )
 from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.runtime.loaders import LoaderError
-from export_pipeline.transforms.runtime.runner import LOADER_NAMES, ModelRunner
-from export_pipeline.transforms.savedmodel.endpoints import Arrays, endpoints
+from export_pipeline.transforms.runtime.runner import (
+    LOADER_NAMES,
+    ModelRunner,
+    Outcome,
+    first_error,
+)
 
-_Asked = list[tuple[Call, Arrays]]
-"""Calls, each with the source's answer."""
+_FEW_CALLS = 4
+_SLACK = 0.025
+"""No trial is spent on less than this share of the smallest result's bytes."""
 
 
 class Search:
-    """Searches on half of the calls, and confirms on the other half. Trials go in `scratch`."""
+    """Searches on some of the rows, and confirms on all. Trials go in `scratch`."""
 
     def __init__(self, port: Port, ranking: Ranking, limits: Limits, scratch: Path) -> None:
         self._port, self._ranking, self._limits, self._scratch = port, ranking, limits, scratch
         self._ranked = rank_upgrades(ranking.options)
-        self._faults: collections.Counter[int] = collections.Counter()
+        self._slack = _SLACK * sum(options[0].bytes for options in ranking.options.values())
+        self._reference = Reference((), (), limits)
+        self._strain: dict[int, float] = {}
+        """By call, the most that its error has been of what is allowed."""
+        self._culprit: Request | None = None
+        """The request that ended the last trial by its error alone."""
+        self._searched_rows = self._added = 0
         self._trials: list[dict[str, Any]] = []
 
     def run(self, calls: Sequence[Call]) -> tuple[Plan, dict[str, Any]]:
         """The plan, and a record of how it was found."""
-        searched, unseen = self._ask_source(calls)
-        found = fewest_upgrades(self._ranked, lambda taken: self._passes(taken, searched))
-        taken = found
-        if unseen:
-            taken = add_upgrades(self._ranked, found, lambda t: self._passes(t, searched, unseen))
+        with ModelRunner.source(self._port.source, self._port.signatures) as source:
+            self._reference = self._ask(source, calls)
+            is_long = len(calls) > _FEW_CALLS and not source.remembers
+            taken = self._on_hard_rows(source) if is_long else self._on_first_half()
         return self._ranking.plan(taken), {
             "ranked_by": self._ranking.measure,
-            "searched_rows": sum(call.rows for call, _ in searched),
-            "confirmed_rows": sum(call.rows for call, _ in unseen),
-            "upgrades_added_to_confirm": len(taken) - len(found),
+            "searched_rows": self._searched_rows,
+            "confirmed_rows": sum(call.rows for call in calls) - self._searched_rows,
+            "upgrades_added_to_confirm": self._added,
             "trials": self._trials,
         }
 
-    def _ask_source(self, calls: Sequence[Call]) -> tuple[_Asked, _Asked]:
-        with ModelRunner.source(self._port.source, self._port.signatures) as source:
-            halved = [part for call in calls for part in _halves(call, calls, source)]
-            for parts, loader in itertools.product([halved, list(calls)], LOADER_NAMES):
-                answers = source.answer(parts, loader)
-                if not any(isinstance(answer, LoaderError) for answer in answers):
-                    break
-        asked = []
-        for call, answer in zip(parts, answers, strict=True):
-            if isinstance(answer, LoaderError):
-                raise ExportError(
-                    f"The source cannot answer {call.origin or call.signature}, so `auto` has "
-                    f"nothing to compare with: {answer}"
-                )
-            asked.append((call, answer))
-        # The first half, not every other call: a model with state must see its calls in order.
-        middle = max(math.ceil(len(asked) / 2), len({call.signature for call in parts}))
-        return asked[:middle], asked[middle:]
-
-    def _passes(self, taken: Sequence[Upgrade], *groups: _Asked) -> bool:
-        """Whether a port passes on the last group alone, and on all groups together."""
-        plan, asked = self._ranking.plan(taken), [pair for group in groups for pair in group]
-        apply_plan(self._port.prepare()[0].draft, plan, self._scratch)
-        with ModelRunner.result(self._scratch, self._port.device is not None) as result:
-            answers = self._close_answers(result, asked)
-        shutil.rmtree(self._scratch)
-        starts = {0, len(asked) - len(groups[-1])}
-        passed = answers is not None and all(
-            self._judge(asked[start:], answers[start:]).passed for start in starts
+    def _ask(self, source: ModelRunner, calls: Sequence[Call]) -> Reference:
+        counts = collections.Counter(call.signature for call in calls)
+        choices = [calls]
+        if len(calls) <= _FEW_CALLS * len(counts) and 1 in counts.values():
+            # Even one batch then leaves some rows to confirm on.
+            alone = {name for name, count in counts.items() if count == 1}
+            choices.insert(0, [part for call in calls for part in _halves(call, alone, source)])
+        for parts, loader in itertools.product(choices, LOADER_NAMES):
+            answers = source.answer(parts, loader)
+            source.unload()
+            if not (error := first_error(answers)):
+                producers = producers_of(source.model, source.signatures)
+                return Reference(parts, answers, self._limits, producers)
+        call = next(c for c, a in zip(parts, answers, strict=True) if isinstance(a, LoaderError))
+        raise ExportError(
+            f"The source cannot answer {call.origin or call.signature}, so `auto` has nothing to "
+            f"compare with: {error}"
         )
-        size, rows = sum(t.bytes for t in plan.tensors), sum(call.rows for call, _ in asked)
-        self._trials.append({"bytes": size, "rows": rows, "passed": passed})
-        return passed
 
-    def _close_answers(self, result: ModelRunner, asked: _Asked) -> list[Arrays] | None:
-        """The answers, or None as soon as one request alone is over the limit.
+    def _on_first_half(self) -> list[Upgrade]:
+        """The first half, not every other call: a model with state must see its calls in order."""
+        calls = self._reference.calls
+        middle = max(math.ceil(len(calls) / 2), len({call.signature for call in calls}))
+        self._searched_rows = sum(call.rows for call in itertools.islice(calls, middle))
+        passes = functools.partial(self._passes, calls=middle)
+        found = fewest_upgrades(self._ranked, passes, self._slack)
+        if middle == len(calls):
+            return found
+        taken = add_upgrades(self._ranked, found, self._passes, self._slack)
+        self._added = len(taken) - len(found)
+        return taken
 
-        The search ends at the very limit, where large outputs could hide a small one's error.
-        Requests that failed before go first, where order is free, so a bad trial ends early.
+    def _on_hard_rows(self, source: ModelRunner) -> list[Upgrade]:
+        """One trial of the smallest result shows which rows to try all the others on."""
+        hard = HardRows()
+        if self._passes([], hard=hard):
+            return []
+        requests = list(hard.requests(self._reference, source))
+        source.unload()
+        self._searched_rows = sum(request.call.rows for request in requests)
+        holds = functools.partial(self._holds_on, requests)
+        found = taken = fewest_upgrades(self._ranked, holds, self._slack)
+        while len(taken) < len(self._ranked) and not self._passes(taken):
+            if not self._culprit:  # It fails by a measure that only all rows together show.
+                taken = add_upgrades(self._ranked, taken, self._passes, self._slack, least=1)
+                break
+            requests.insert(0, self._culprit)
+            taken = add_upgrades(self._ranked, taken, holds, self._slack, least=1)
+        self._added = len(taken) - len(found)
+        return taken
+
+    def _holds_on(self, requests: Sequence[Request], taken: Sequence[Upgrade]) -> bool:
+        with self._trial(taken) as (result, record):
+            for request in requests:
+                record["rows"] += request.call.rows
+                got = _attempt(result, request.call)
+                if isinstance(got, LoaderError) or request.strain(got).max() > 1:
+                    return False
+            record["passed"] = True
+            return True
+
+    def _passes(
+        self, taken: Sequence[Upgrade], calls: int | None = None, hard: HardRows | None = None
+    ) -> bool:
+        """Whether the gate would pass on the first `calls`, or on all.
+
+        Unless `hard` is to see every row, the hardest calls go first, and the first fault ends it.
         """
-        if result.load_error("cpp"):
-            return None
-        order = range(len(asked))
-        answers = {}
-        for position in (
-            order if result.remembers else sorted(order, key=lambda p: -self._faults[p])
-        ):
-            answer = result.attempt(asked[position][0])
-            if isinstance(answer, LoaderError) or any(
-                figure.error
-                and figure.error_limit is not None
-                and figure.error > figure.error_limit
-                for figure in self._judge([asked[position]], [answer]).figures
-            ):
-                self._faults[position] += 1
-                return None
-            answers[position] = answer
-        return [answers[position] for position in order]
+        comparison, self._culprit = Comparison(self._reference), None
+        with self._trial(taken) as (result, record):
+            order = list(range(calls or len(self._reference.calls)))
+            if not result.remembers:
+                order.sort(key=lambda position: -self._strain.get(position, 0))
+            for position in order:
+                request = Request.at(self._reference, position)
+                record["rows"] += request.call.rows
+                if isinstance(got := _attempt(result, request.call), LoaderError):
+                    return False
+                comparison.add(request.call, request.answer, got)
+                strain = request.strain(got)
+                self._strain[position] = max(self._strain.get(position, 0), strain.max())
+                self._culprit = request if strain.max() > 1 else self._culprit
+                if hard:
+                    hard.add(position, strain)
+                elif self._culprit or comparison.is_beyond_hope:
+                    return False
+            record["passed"] = not self._culprit and comparison.verdict().passed
+            return bool(record["passed"])
 
-    def _judge(self, asked: _Asked, answers: Sequence[Arrays]) -> Verdict:
-        return compare([call for call, _ in asked], [a for _, a in asked], answers, self._limits)
+    @contextlib.contextmanager
+    def _trial(self, taken: Sequence[Upgrade]) -> Iterator[tuple[ModelRunner, dict[str, Any]]]:
+        plan = self._ranking.plan(taken)
+        self._trials.append(
+            {"bytes": sum(t.bytes for t in plan.tensors), "rows": 0, "passed": False}
+        )
+        apply_plan(self._port.prepare()[0].draft, plan, self._scratch)
+        try:
+            with ModelRunner.result(self._scratch, self._port.device is not None) as result:
+                yield result, self._trials[-1]
+        finally:
+            shutil.rmtree(self._scratch)
 
 
-def _halves(call: Call, calls: Sequence[Call], source: ModelRunner) -> Iterator[Call]:
-    """Splits a signature's only batch, so that even a few rows leave some to confirm on."""
-    inputs = endpoints(source.model.signatures[source.signatures[call.signature]].inputs)
-    if (
-        call.rows < 2
-        or call.padding
-        or sum(other.signature == call.signature for other in calls) > 1
-        or any(array.shape[:1] != (call.rows,) for array in call.inputs.values())
-        or any(endpoint.shape and endpoint.shape[0] for endpoint in inputs.values())
-    ):
+def _attempt(result: ModelRunner, call: Call) -> Outcome:
+    return result.load_error("cpp") or result.attempt(call)
+
+
+def _halves(call: Call, signatures: set[str], source: ModelRunner) -> Iterator[Call]:
+    if call.signature not in signatures or not is_by_row(call, source):
         yield call
         return
     for rows in (slice(call.rows // 2), slice(call.rows // 2, None)):

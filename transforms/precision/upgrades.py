@@ -1,6 +1,5 @@
 """The search behind `auto`, apart from any model: the fewest upgrades with which a trial passes."""
 
-import bisect
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -19,6 +18,7 @@ class Option(NamedTuple):
 class Upgrade(NamedTuple):
     key: str
     option: Option
+    added_bytes: int = 0
 
 
 Trial = Callable[[Sequence[Upgrade]], bool]
@@ -33,20 +33,22 @@ def rank_upgrades(options: Mapping[str, Sequence[Option]]) -> list[Upgrade]:
     ranked = []
     for key, choices in options.items():
         for old, new in itertools.pairwise(choices):
-            worth = (old.error**2 - new.error**2) / (new.bytes - old.bytes)
-            ranked.append(((old.storage == SEARCHED_STORAGE[0], -worth), Upgrade(key, new)))
+            upgrade = Upgrade(key, new, new.bytes - old.bytes)
+            worth = (old.error**2 - new.error**2) / upgrade.added_bytes
+            ranked.append(((old.storage == SEARCHED_STORAGE[0], -worth), upgrade))
     return [upgrade for _, upgrade in sorted(ranked, key=lambda pair: pair[0])]
 
 
 def best_of(upgrades: Iterable[Upgrade]) -> dict[str, Option]:
-    return dict(sorted(upgrades, key=lambda upgrade: upgrade.option.bytes))
+    return {one.key: one.option for one in sorted(upgrades, key=lambda one: one.option.bytes)}
 
 
-def fewest_upgrades(ranked: Sequence[Upgrade], passes: Trial) -> list[Upgrade]:
+def fewest_upgrades(ranked: Sequence[Upgrade], passes: Trial, slack: float = 0) -> list[Upgrade]:
     """Bisects for the shortest run of `ranked` that passes; the whole is taken to pass.
 
     The ranking is only a guess, so the run is trimmed from its end and then from its start. Each
-    trim stops at an upgrade that matters, and those two may turn out to be enough.
+    trim stops at an upgrade that matters, and those two may turn out to be enough. Bisection ends
+    once it could save under `slack` bytes.
     """
     needed: list[Upgrade] = []
     rest = list(ranked)
@@ -57,22 +59,37 @@ def fewest_upgrades(ranked: Sequence[Upgrade], passes: Trial) -> list[Upgrade]:
     for _ in ("end", "start"):
         if not rest or enough(0):
             return needed
-        count = bisect.bisect_left(range(len(rest)), True, lo=1, key=enough)
+        count = _bisect(rest, enough, 1, len(rest), slack)
         needed.append(rest[count - 1])
         rest = rest[: count - 1][::-1]
     return needed if not rest or enough(0) else [*rest, *needed]
 
 
 def add_upgrades(
-    ranked: Sequence[Upgrade], taken: Sequence[Upgrade], passes: Trial
+    ranked: Sequence[Upgrade],
+    taken: Sequence[Upgrade],
+    passes: Trial,
+    slack: float = 0,
+    least: int = 0,
 ) -> list[Upgrade]:
-    """Adds to `taken` the fewest further upgrades that pass: usually few, at worst all."""
+    """Adds to `taken` the fewest further upgrades that pass: at `least` so many, at worst all."""
     rest = [upgrade for upgrade in ranked if upgrade not in taken]
 
     def enough(count: int) -> bool:
         return passes([*taken, *rest[:count]])
 
-    least, most = 0, 0
+    sizes = itertools.accumulate(upgrade.added_bytes for upgrade in rest)
+    most = min(max(least, sum(size < slack for size in sizes) * bool(least)), len(rest))
     while most < len(rest) and not enough(most):
         least, most = most + 1, min(2 * most + 1, len(rest))
-    return [*taken, *rest[: bisect.bisect_left(range(most), True, lo=least, key=enough)]]
+    return [*taken, *rest[: _bisect(rest, enough, least, most, slack)]]
+
+
+def _bisect(
+    upgrades: Sequence[Upgrade], enough: Callable[[int], bool], least: int, most: int, slack: float
+) -> int:
+    """How many of the first upgrades are enough, given that `most` are."""
+    while least < most and sum(one.added_bytes for one in upgrades[least:most]) >= slack:
+        middle = (least + most) // 2
+        least, most = (least, middle) if enough(middle) else (middle + 1, most)
+    return most
