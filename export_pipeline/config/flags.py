@@ -10,7 +10,7 @@ from export_pipeline.config.switches import add_absl_forms
 from export_pipeline.transforms.precisions import PRECISIONS
 
 _PREFIX = "setting_"
-_LISTS = ("depends_on", "keep_float32", "slices")
+_LISTS = ("depends_on", "keep_float32", "allow_nan", "slices")
 _STRUCTURED = (
     "metadata",
     "args",
@@ -33,7 +33,7 @@ _METAVARS = {
     **dict.fromkeys(["samples", "depends_on"], "FILE"),
     **dict.fromkeys(["max_error", "min_agreement", "max_accuracy_drop"], "LIMIT"),
     **dict.fromkeys(["version_number", "keep_versions"], "N"),
-    "keep_float32": "PATTERN",
+    **dict.fromkeys(["keep_float32", "allow_nan"], "PATTERN"),
     **dict.fromkeys(["label", "slices"], "COLUMN"),
     "output_names": "NAMES",
     "encoding": "NAME",

@@ -88,7 +88,7 @@ def run_auto(folder, target, **settings):
 
 @pytest.mark.parametrize(
     ("limit", "usual", "spiked"),
-    [(0.9, "int8", "int8"), (0.02, "int8", "int12"), (1e-6, "float32", "float32")],
+    [(0.9, "int8", "int8"), (0.02, "int8", "float16"), (1e-6, "float32", "float32")],
 )
 def test_each_tensor_gets_the_smallest_that_passes(spiky, tmp_path, limit, usual, spiked):
     folder, x, wanted = spiky
@@ -105,7 +105,7 @@ def test_rows_that_the_search_did_not_see_can_overrule_it(spiky, tmp_path):
     np.savez(tmp_path / "rows.npz", x=np.concatenate([np.eye(64, dtype=np.float32)[[0] * 16], x]))
     work = run_auto(folder, tmp_path, samples=str(tmp_path / "rows.npz"), max_error=0.02)
     assert work.notes["plan"]["search"]["upgrades_added_to_confirm"] > 0
-    assert work.notes["plan"]["tensors"][3]["storage"] == "int12"
+    assert work.notes["plan"]["tensors"][3]["storage"] == "float16"
 
 
 def test_many_rows_are_searched_on_the_hardest_few(spiky, tmp_path):

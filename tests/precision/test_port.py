@@ -12,7 +12,7 @@ from export_pipeline.transforms.checkpoint.reader import Checkpoint
 from export_pipeline.transforms.precision.blame import blame
 from export_pipeline.transforms.precision.detect import precision_of
 from export_pipeline.transforms.precision.estimate import estimate_sizes
-from export_pipeline.transforms.precision.port import port_model
+from export_pipeline.transforms.precision.port import Port, port_model
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from tests.precision.models import (
     TOLERANCE,
@@ -253,6 +253,21 @@ def test_statistics_and_ids_stay_float32_but_a_table_of_centres_does_not(tmp_pat
     plans = by_path(port_model(source, tmp_path / "port", "int8"))
     assert plans.keys() == state.keys()
     assert [path for path, plan in plans.items() if plan.storage != "float32"] == ["centres"]
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16", "int8"])
+def test_ids_held_as_floats_stay_exact(tmp_path, precision):
+    ids = np.arange(10_000, 15_000, dtype=np.float32)
+    table = np.c_[normal(5000, 63), ids]
+    x = np.int32([1, 4999])
+
+    def look_up(m, x):
+        return tf.gather(m.ids, x) + tf.gather(m.table, x)[:, -1] + 0 * tf.gather(m.plain, x)[:, 0]
+
+    save(tmp_path / "source", look_up, x, ids=ids, table=table, plain=1000 * normal(5000, 64))
+    planner, _ = Port(tmp_path / "source", precision).prepare()
+    storage = {t.to_json()["path"]: t.storage for t in planner.plan(precision).tensors}
+    assert storage == {"ids": "float32", "table": "float32", "plain": precision}
 
 
 def test_int8_blocks_run_along_the_summed_axis(tmp_path):

@@ -59,7 +59,8 @@ def _streams(draft: Draft, plan: Plan, other_keys: set[str]) -> Iterator[writer.
 
 def _weight_streams(draft: Draft, tensor: TensorPlan) -> Iterator[writer.Stream]:
     weight, source, encoding = draft.weights[tensor.key], draft.model.checkpoint, tensor.encoding
-    as_stored = encoding == weight.encoding and tensor.storage == weight.tensor.stored_dtype.name
+    is_same_type = bool(encoding) or tensor.storage == weight.tensor.stored_dtype.name
+    as_stored = encoding == weight.encoding and is_same_type
 
     def wide() -> Iterator[np.ndarray]:
         return (chunk.astype(np.float32, copy=False) for chunk in draft.chunks(tensor.key))

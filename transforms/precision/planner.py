@@ -76,7 +76,21 @@ class PrecisionPlanner:
             return f"its largest value, {peak:.3g}, is beyond {storage}"
         if 0 < peak < float(limits.smallest_normal):
             return f"its largest value, {peak:.3g}, is too small for {storage}"
+        if isinstance(encoding, Int8) and encoding.tail_bits and self._usages[key].only_gathered:
+            return f"as {storage} it could not stay narrow in memory"
+        exact = 1 if isinstance(encoding, Int8) else 2 / float(limits.eps)
+        if peak > exact and self._largest_id(key) > exact:
+            return f"it holds whole numbers, such as ids, that {storage} would change"
         return encoding
+
+    def _largest_id(self, key: str) -> float:
+        """Whole numbers that are summed in a product are a model that was quantised before."""
+        usage = self._usages[key]
+        if usage.is_multiplied:
+            return 0
+        return survey.largest_whole(
+            self.draft.chunks(key), usage.shape[-1] if usage.shape[1:] else 1
+        )
 
     @functools.cached_property
     def _usages(self) -> dict[str, WeightUsage]:

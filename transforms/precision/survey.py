@@ -38,6 +38,20 @@ def peak(chunks: Iterable[np.ndarray]) -> float:
     return float(largest)
 
 
+def largest_whole(chunks: Iterable[np.ndarray], columns: int) -> float:
+    """The largest magnitude in the columns that hold only whole numbers. Most weights have none."""
+    are_whole, peaks, start = np.ones(columns, bool), np.zeros(columns), 0
+    for chunk in chunks:
+        before = start % columns
+        rows = np.pad(chunk.astype(np.float32), (before, -(before + chunk.size) % columns))
+        rows, start = rows.reshape(-1, columns), start + chunk.size
+        are_whole &= (rows == np.rint(rows)).all(axis=0)
+        if not are_whole.any():
+            return 0
+        peaks = np.maximum(peaks, np.abs(rows).max(axis=0, initial=0))
+    return float(peaks[are_whole].max())
+
+
 def rounded(encoding: Encoding, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     """The values as they are after being stored and loaded."""
     copies = tee(encoding.encode(chunks), len(encoding.stored("")))

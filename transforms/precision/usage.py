@@ -45,6 +45,10 @@ class WeightUsage:
     def only_gathered(self) -> bool:
         return bool(self.value_uses) and all(map(gathers_rows, self.value_uses))
 
+    @property
+    def is_multiplied(self) -> bool:
+        return bool(self.value_uses) and all(use.node.op in PRODUCTS for use in self.value_uses)
+
     def needs_float32(self) -> str | None:
         """Why no precision should narrow it, whatever its values."""
         for use in self.flow.uses:
