@@ -8,7 +8,8 @@ from export_pipeline.config.settings import Settings
 from export_pipeline.stages.verify import verify, verify_existing
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import Refused
-from tests.gate.models import WORDS, X, edit, ported, save, save_samples, traced
+from export_pipeline.transforms.gate.check import Trial, check
+from tests.gate.models import WORDS, X, edit, ported, save, save_samples, save_session, traced
 
 
 def exported(source, folder, **keys):
@@ -101,3 +102,35 @@ def test_a_server_with_batching_needs_a_main_signature_that_it_can_batch(tmp_pat
     source = save(tmp_path / "b", {"rows": rows, "serving_default": first})
     with pytest.raises(Refused, match="rejects requests to 'serving_default'"):
         exported(source, tmp_path / "b", server=server)
+
+
+def image(x):
+    return tf.reshape(tf.repeat(x, 64), [-1, 4, 4, 4])
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: x * tf.compat.v1.placeholder(tf.float32, name="keep"), "'keep'.*does not take"),
+        (lambda x: x * tf.compat.v1.Variable(1.0, collections=[]), "without a part of its state"),
+        (lambda x: tf.cast(x, tf.string), "A CPU cannot"),
+        (lambda x: tf.nn.max_pool(image(x), [1, 2, 2, 2], 1, "VALID"), "A CPU cannot"),
+        (lambda x: tf.nn.avg_pool(image(x), [2, 1, 1, 1], 1, "VALID"), "A CPU cannot"),
+        (
+            lambda x: tf.raw_ops.DepthwiseConv2dNative(
+                input=image(x), filter=tf.ones([2, 2, 4, 1]), strides=[1, 1, 2, 1], padding="SAME"
+            ),
+            "A CPU cannot",
+        ),
+    ],
+)
+def test_a_fault_of_the_model_is_never_put_down_to_the_inputs(tmp_path, function, cause):
+    def build():
+        x = tf.compat.v1.placeholder(tf.float32, [None])
+        return {"serving_default": ({"x": x}, {"y": function(x)})}
+
+    source = save_session(tmp_path / "source", build)
+    for options in ({}, {"compares": False}, {"samples": save_samples(tmp_path / "r.npz", x=[1])}):
+        with pytest.raises(Refused, match=cause) as refusal:
+            check(Trial(source, source, **options))
+        assert "samples" not in str(refusal.value)

@@ -20,6 +20,7 @@ from export_pipeline.transforms.gate.producers import producers_of
 from export_pipeline.transforms.gate.report import Report
 from export_pipeline.transforms.passes.hosts import refuse_unrunnable
 from export_pipeline.transforms.runtime.call import Call
+from export_pipeline.transforms.runtime.causes import refuse_if_unanswerable
 from export_pipeline.transforms.runtime.loaders import CppModel, LoaderError
 from export_pipeline.transforms.runtime.runner import (
     LOADER_NAMES,
@@ -155,6 +156,8 @@ class Check:
             trial.encoding,
         )
         report.calls = plan.calls
+        for name, complaint in plan.unchecked.items():
+            refuse_if_unanswerable(name, complaint)
         if trial.compares:
             self._refuse_unvouched(plan)
             self._shifted = plan.shifted(trial.rounded)
@@ -190,6 +193,7 @@ class Check:
                 report.skipped["cpp"] = f"The source answers only in Python ({complaint})."
         for call, outcome in zip(self._calls, self._wanted, strict=True):
             if isinstance(outcome, LoaderError) and call.origin:
+                refuse_if_unanswerable(call.signature, outcome)
                 raise ExportError(
                     f"The source itself cannot answer {call.signature} on {call.origin}: {outcome} "
                     "Check the samples; a map under `samples` gives each signature its own."

@@ -11,6 +11,7 @@ from export_pipeline.transforms.gate.compare import Verdict
 from export_pipeline.transforms.gate.latency import Latency
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.runtime.call import Call
+from export_pipeline.transforms.runtime.causes import refuse_if_unanswerable
 from export_pipeline.transforms.runtime.runner import Outcome, first_error
 from export_pipeline.transforms.samples.calls import no_input_accepted
 
@@ -47,13 +48,16 @@ class Report:
     def account_for_gaps(self, source_outcomes: Sequence[Outcome]) -> None:
         """Nothing failed. Makes sure that this is not because nothing was compared."""
         figures = next(iter(self.verdicts.values())).figures
+        compared = {figure.signature for figure in figures}
+        for call, outcome in zip(self.calls, source_outcomes, strict=True):
+            if call.signature not in compared and isinstance(outcome, Exception):
+                refuse_if_unanswerable(call.signature, outcome)
         if not any(figure.measured for figure in figures):
             why = first_error(source_outcomes) or "every output is empty, NaN or infinite"
             raise Refused(
                 f"The source gives no answer that can be compared ({why}). Check its weights, "
                 "and set `samples` to a file of real rows."
             )
-        compared = {figure.signature for figure in figures}
         for call, outcome in zip(self.calls, source_outcomes, strict=True):
             if call.signature not in compared and call.signature not in self.unchecked:
                 if isinstance(outcome, Exception):

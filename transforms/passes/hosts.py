@@ -54,8 +54,9 @@ def refuse_unrunnable(model: SavedModel, signatures: Iterable[str]) -> None:
     if (needs := gpu_needs(model, names)) and not tf.config.list_physical_devices("GPU"):
         raise Refused(
             f"{' '.join(needs)} Neither this host nor a CPU server can run it. Save the model "
-            "again with no GPU in sight (for a Keras RNN, with use_cudnn=False). For a GPU "
-            f"server, export it on a host with one, {_UNCHECKED}"
+            "again with no GPU in sight (for a Keras RNN, with use_cudnn=False), or leave that "
+            "signature out of `signatures`. For a GPU server, export it on a host with one, "
+            f"{_UNCHECKED}"
         )
 
 
