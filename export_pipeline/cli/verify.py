@@ -71,8 +71,8 @@ def _print_figures(gate: dict[str, Any]) -> None:
     if gate["outputs"]:
         console.print(table, "")
     if latency := gate["latency"]:
-        time = f"{figures.latency(latency)} at batch {latency['rows']}"
-        console.print(terminal.text(f"latency {time}: {figures.latency_note(latency)}"))
+        time = figures.number(latency["result_ms"])
+        console.print(terminal.text(f"latency {time} ms, {figures.latency_note(latency)}"))
     for loader, why in gate["skipped"].items():
         console.print(terminal.text(f"{loader} loader: {why}"))
 

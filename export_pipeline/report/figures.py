@@ -59,22 +59,18 @@ def notes(metadata: Mapping[str, Any], longest: int = 1000) -> list[str]:
     return lines
 
 
-def milliseconds(median: float, spread: Sequence[float] | None) -> str:
+def milliseconds(median: float, spread: Sequence[float]) -> str:
     """A time with its 10th and 90th percentiles, such as `1.2 ms (1.1 to 1.4)`."""
-    return f"{number(median)} ms" + (f" ({' to '.join(map(number, spread))})" if spread else "")
-
-
-def latency(timed: Mapping[str, Any]) -> str:
-    """The result's time, from the gate's `latency`."""
-    return milliseconds(timed["result_ms"], timed.get("result_range"))
+    return f"{number(median)} ms ({' to '.join(map(number, spread))})"
 
 
 def latency_note(timed: Mapping[str, Any]) -> str:
-    """How that compares with the source's. A difference that may be noise is not shown."""
-    if timed.get("change", "none") == "none":
-        return "no clear change from the source"
+    """The spread of the gate's `latency`, and any change from the source that is not noise."""
+    spread = f"{' to '.join(map(number, timed['result_range']))} at batch {timed['rows']}"
+    if timed["change"] == "none":
+        return f"{spread}; no clear change from the source"
     before = milliseconds(timed["source_ms"], timed["source_range"])
-    return f"{timed['result_ms'] / timed['source_ms']:.2f}× the source's {before}"
+    return f"{spread}; {timed['result_ms'] / timed['source_ms']:.2f}× the source's {before}"
 
 
 def exchange_note(tried: Mapping[str, Any]) -> str:

@@ -64,7 +64,6 @@ def _environment() -> jinja2.Environment:
     environment.filters |= {
         "counted": figures.counted,
         "exchange_note": figures.exchange_note,
-        "latency": figures.latency,
         "latency_note": figures.latency_note,
         "notes": figures.notes,
         "number": figures.number,

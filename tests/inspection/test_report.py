@@ -57,7 +57,7 @@ def result(name, tensors=20, text="dense", classes=3):
         "gate": {
             **{"mode": "outputs", "inputs": "samples", "rows": 9},
             "outputs": [{**output, "error_limit": 0.01, "agreement_limit": None}],
-            "latency": {"source_ms": 2.0, "result_ms": 1.0},
+            "latency": {"result_ms": 1.0, "result_range": [0.9, 1.2], "rows": 9, "change": "none"},
             "accuracy": {
                 **{"output": text, "rows": 9, "source": 0.5, "result": 0.5, **by_class},
                 "classes": [f"{text}{number}" for number in range(classes)],
@@ -188,3 +188,13 @@ def test_figures_never_round_a_fault_away():
     assert shares == ["0%", "<0.1%", "25.0%", ">99.9%", "100%"]
     numbers = [figures.number(value) for value in (1.234e-7, 0.012345, 65504, 1e30, np.inf)]
     assert numbers == ["1.23e-7", "0.0123", "65,504", "1e30", "inf"]
+
+
+def test_only_a_clear_change_of_latency_is_shown():
+    timed = {"rows": 8, "source_ms": 4.0, "source_range": [3.0, 5.0]}
+    timed |= {"result_ms": 2.0, "result_range": [1.5, 2.5]}
+    notes = [figures.latency_note(timed | {"change": change}) for change in ("none", "faster")]
+    assert notes == [
+        "1.5 to 2.5 at batch 8; no clear change from the source",
+        "1.5 to 2.5 at batch 8; 0.50× the source's 4 ms (3 to 5)",
+    ]
