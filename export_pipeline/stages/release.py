@@ -1,6 +1,7 @@
 """The last check before publishing: the result against the live version, and against `quality`."""
 
 import contextlib
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -24,6 +25,8 @@ from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.sources.saved_model import MODEL_FILES
 from export_pipeline.transforms.text import bulleted
 
+_NUMBERED_BY_KERAS = re.compile(r"input `(input|input_layer|keras_tensor)_\d+` was added")
+
 
 def release(work: Work, folder: Path) -> Work:
     """Sets notes["quality"], ["slices"] and ["baseline"], or raises `Refused` with them."""
@@ -38,16 +41,25 @@ def release(work: Work, folder: Path) -> Work:
         notes["slices"] = found.slices
     sections = []
     if breaks:
-        sections.append(
-            f"The result would break the clients of {check.live_title}:{bulleted(breaks)}\n"
-            "Keep the signatures as they were, or set `compatible: false` once clients are ready."
-        )
+        sections.append(_breaking(breaks, check.live_title))
     if found.failures:
         sections.append(f"The result is not good enough to publish:{bulleted(found.failures)}")
     if sections:
         raise RefusedWithNotes("\n".join(sections), work.notes | notes)
     work = work.with_notes(*check.cautions, *found.warnings, **notes)
     return replace(work, sample_warnings=(*filter(None, [check.broken]), *found.slice_warnings))
+
+
+def _breaking(breaks: list[str], title: str) -> str:
+    advice = "Keep the signatures as they were, or set `compatible: false` once clients are ready."
+    if any(map(_NUMBERED_BY_KERAS.search, breaks)):
+        advice += " Keras numbers the inputs that have no name, so give each its old `name`."
+    return "\n  ".join([f"The result would break the clients of {title}:", *breaks]) + f"\n{advice}"
+
+
+def _as_names(sentences: list[str]) -> list[str]:
+    """Reports withhold what is in quotation marks, as it may be a cell. These are the model's."""
+    return [sentence.replace("'", "`") for sentence in sentences]
 
 
 class _Release:
@@ -71,7 +83,7 @@ class _Release:
                 with ModelRunner.source(self._fetched(live.location)) as runner:
                     if error := runner.load_error("cpp"):
                         raise error
-            breaks, self.cautions = changes, cautions
+            breaks, self.cautions = _as_names(changes), _as_names(cautions)
         return breaks
 
     def quality(self) -> Review:

@@ -63,12 +63,16 @@ class VersionStore:
         return next(filter(None, map(self._visible, reversed(self._base.numbered()))), None)
 
     def live(self) -> Version | None:
-        """The version labelled `stable` in `models.config`, else the newest, whatever its state."""
+        """The version labelled `stable` in `models.config`, else the newest, whatever its state.
+
+        A folder that never held a model has taken no version's place.
+        """
         stable = None
         with contextlib.suppress(ExportError):  # Publishing warns of a config that cannot be read.
             stable = ServingEntries.read(self.model_dir).labels.get(STABLE)
-        labelled = [found for found in self._base.numbered() if found[0] == stable]
-        return (self._visible(labelled[-1]) if labelled else None) or self.newest()
+        ranked = sorted(self._base.numbered(), key=lambda found: found[0] == stable)
+        models = (one for one in map(self._visible, reversed(ranked)) if one and one.kind)
+        return next(models, None) or self.newest()
 
     def check(self, version: Version, *, thorough: bool = False) -> list[str]:
         """All that is wrong with a version's files. Without a manifest, only names are checked.

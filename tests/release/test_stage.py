@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from export_pipeline import storage
 from export_pipeline.config.loading import settings_from
 from export_pipeline.plan.inputs import Inputs
 from export_pipeline.stages.release import release
@@ -17,6 +18,7 @@ from export_pipeline.transforms.savedmodel.interface import client_changes
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from tests.gate.models import IDS, edit, save, save_samples, traced
 from tests.release.models import BAD_ACCURACY, GOOD, LABEL, X, classifier, labelled_rows
+from tests.servers import minio, s3  # noqa: F401
 
 
 @pytest.fixture
@@ -42,6 +44,12 @@ def test_a_worse_model_is_refused_with_its_figures(check, good, bad):
     assert check(good, bad).notes["quality"]["accuracy"]["live"] == BAD_ACCURACY
 
 
+def test_the_live_version_may_be_in_a_bucket(check, bad, tmp_path, s3):  # noqa: F811
+    storage.upload(classifier(tmp_path / "live", GOOD, name="old"), f"{s3}/m/7")
+    with pytest.raises(Refused, match=r"(?s)`old` was removed.*accuracy goes from 1\.0000"):
+        check(bad, f"{s3}/m/7")
+
+
 def test_a_named_baseline_takes_the_live_versions_place(check, good, bad, tmp_path):
     assert check(bad, good, baseline=str(bad)).notes["baseline"] == f"the baseline {bad.name}"
     with pytest.raises(Refused, match="worse than the baseline good"):
@@ -56,7 +64,7 @@ def test_new_names_break_clients_and_hide_no_loss(check, good, bad, tmp_path):
     live = classifier(tmp_path / "live", GOOD, name="features", output="score")
     with pytest.raises(Refused, match="break the clients") as refusal:
         check(good, live)
-    for change in ("'features' was removed", "'x' was added", "'score' was removed", "gives 'y'"):
+    for change in ("`features` was removed", "`x` was added", "`score` was removed", "gives `y`"):
         assert change in str(refusal.value)
     assert check(good, live, compatible=False).notes["quality"]["auc"]["live"] == 1
     with pytest.raises(Refused, match=r"accuracy goes from 1\.0000"):
@@ -115,7 +123,10 @@ def test_a_slices_column_is_an_input_only_if_one_is_lacking(check, good, tmp_pat
     [
         ({"slices": "lable"}, "no column for the slice 'lable'.*Did you mean 'label'"),
         ({"slices": "x"}, "the slice 'x' needs one value, not a list"),
-        ({"quality": {"mae": {"at_most": 1}}}, "mae, which does not fit this model.*'accuracy'"),
+        (
+            {"quality": {"mae": {"at_most": 1}}},
+            "mae, which does not fit.*give accuracy, auc",
+        ),
         ({"baseline": 3}, "no store here to hold version 3"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -27,6 +28,12 @@ def test_live_is_stable_or_else_the_newest(disk, rest, entry, live):
     disk.publish_each("abc")
     disk.configure(rest, **entry)
     assert disk.store.live().number == live
+
+
+def test_an_empty_folder_hides_no_live_version(disk):
+    disk.publish("a")
+    Path(disk.store.model_dir, "2").mkdir()
+    assert disk.store.live().number == 1
 
 
 def test_a_publish_fails_once_another_version_is_live(site):

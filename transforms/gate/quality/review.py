@@ -81,7 +81,7 @@ def _refuse_idle_limits(limits: Limits, metrics: set[str]) -> None:
     for setting, needed in named.items():
         if needed & metrics:
             continue
-        why = f"The outputs and labels give {listing(m for m in METRICS if m in metrics)}"
+        why = f"The outputs and labels give {', '.join(m for m in METRICS if m in metrics)}"
         if not metrics:
             why = "No output predicts the labels"
         elif "accuracy" in metrics and needed & {"auc", "log_loss"}:
