@@ -153,3 +153,17 @@ def test_a_fused_norm_takes_an_empty_batch(tmp_path):
     result, _ = optimized(saved(tmp_path / "net", transformer(keras)), TOKENS)
     with CppModel(result) as model:
         assert model.run("serving_default", {"x": TOKENS[:0]})["y"].shape == (0, 40)
+
+
+def test_an_asset_that_nothing_reads_can_still_be_fed(tmp_path):
+    (tmp_path / "notes.txt").write_text("unread")
+    with tf.Graph().as_default(), tf1.Session() as session:
+        x, asset = tf1.placeholder(tf.float32, [None, 8]), tf.constant(str(tmp_path / "notes.txt"))
+        signature = tf1.saved_model.predict_signature_def({"x": x}, {"y": 2 * x})
+        builder = tf1.saved_model.Builder(str(tmp_path / "m"))
+        builder.add_meta_graph_and_variables(
+            session, ["serve"], {"serving_default": signature}, [asset], main_op=tf.no_op()
+        )
+        builder.save()
+    result, _ = optimized(tmp_path / "m", ROWS)
+    assert (result / "assets/notes.txt").read_text() == "unread"

@@ -61,7 +61,8 @@ class Editor:
         else:
             draft = constants.draft
             self._pinned |= {ref.node for ref in draft.endpoints()}
-            self._pinned |= body.ancestors([*draft.model.init_nodes, *draft.custom])
+            fed = [Ref.parse(asset.tensor_info.name).node for asset in draft.model.assets]
+            self._pinned |= body.ancestors([*draft.model.init_nodes, *draft.custom, *fed])
         for node in in_order(body):  # In this order, none of these calls goes deep.
             constants.sources(Place(body, Ref(node.name)))
 
