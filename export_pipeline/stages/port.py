@@ -47,7 +47,7 @@ def port(work: Work, folder: Path) -> Work:
     return replace(work, result=result).with_notes(
         *plan.warnings,
         plan=plan.to_json() | {key: record for key, record in records.items() if record},
-        stripped=changes.get("strip", []),
+        stripped=[*work.notes.get("stripped", []), *changes.get("strip", [])],
         source_bytes=work.notes.get("source_bytes") or _size(recipe.source),
     )
 

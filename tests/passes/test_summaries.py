@@ -33,6 +33,7 @@ def logging(logs, trackable=False):
 
 
 def assert_stripped(work, logs):
+    assert "WriteSummary" in [dropped["op"] for dropped in work.notes["stripped"]]
     assert bytes(logs) not in (work.result / "saved_model.pb").read_bytes()
     assert not any(b"mean" in file.read_bytes() for file in logs.glob("*"))
     shutil.rmtree(logs, ignore_errors=True)

@@ -14,7 +14,8 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Body, Ref
-from export_pipeline.transforms.graph.flow import Place
+from export_pipeline.transforms.graph.flow import Flows, Place
+from export_pipeline.transforms.graph.origins import origins
 from export_pipeline.transforms.graph.program import Program, Reach
 from export_pipeline.transforms.passes.effects import Effects, Kind
 from export_pipeline.transforms.passes.files import SUMMARY_OPS
@@ -42,13 +43,14 @@ def strip_control_dependencies(model: SavedModel) -> list[Dropped]:
 
 def drop_summaries(program: Program) -> list[Dropped]:
     """Nothing can read a summary back, so these go even from loading, with their folder's name."""
+    found = [(body, node) for body, node in program.nodes() if node.op in SUMMARY_OPS]
+    for body, node in found:
+        if node.op.startswith("Create"):
+            _forget_folder(program, Place(body, body.input(node, 1)))
     dropped = []
-    for body, node in [(b, n) for b, n in program.nodes() if n.op in SUMMARY_OPS]:
+    for body, node in found:
         where = {"op": node.op, "node": node.name, "function": body.name or None}
         dropped.append({"kind": "write", **where, "detail": "a summary"})
-        folder = body.nodes.get(body.input(node, 1).node) if "Create" in node.op else None
-        if folder and folder.op == "Const" and len(body.consumers(folder)) == 1:
-            folder.attr["value"].tensor.string_val[:] = [b""]
         body.set_inputs(node, [])
         body.set_op(node, "NoOp")
     return dropped
@@ -80,6 +82,15 @@ def strip(
         dropped += [described[body, name] for name in gone if (body, name) in described]
         _bypass(body, doomed, [name for name in names if name not in doomed])
     return dropped
+
+
+def _forget_folder(program: Program, folder: Place) -> None:
+    flows = Flows(program, program.reach(program.top.nodes, program.functions))
+    for body, ref in origins(flows, folder):
+        node = body.nodes.get(ref.node)
+        is_private = all(use.node.op in SUMMARY_OPS for use in flows.follow(body, ref).uses)
+        if node and node.op == "Const" and is_private:
+            node.attr["value"].tensor.string_val[:] = [b""]
 
 
 def _silence_prints(body: Body, names: Iterable[str]) -> set[str]:

@@ -8,6 +8,7 @@ from typing import Any
 from export_pipeline.transforms.errors import Refused
 from export_pipeline.transforms.passes.contract import Changes, Pass, PassInput, run_passes
 from export_pipeline.transforms.passes.convolutions import rewrite_convolutions
+from export_pipeline.transforms.passes.copies import merge_copies
 from export_pipeline.transforms.passes.devices import place
 from export_pipeline.transforms.passes.hosts import refuse_unrunnable
 from export_pipeline.transforms.passes.optimize.run import optimize
@@ -80,6 +81,7 @@ PASSES: tuple[Pass[Port], ...] = (
         when=lambda port: port.strip_control_dependencies,
     ),
     Pass("check", _check_source),
+    Pass("copies", lambda it: merge_copies(it.draft)),
     Pass("devices", lambda it: place(it.draft.model, it.options.device)),
     Pass("xla", lambda it: remove_marks(it.draft.model), when=lambda port: not port.xla),
     Pass("convolutions", lambda it: rewrite_convolutions(it.draft.model)),
