@@ -17,6 +17,7 @@ PRIVATE = Redaction(list(texts_in({"a": {"b": ["tok-1234"]}, "n": 3})), ["/no/An
         ({"output": "y", "why": "'y' is 'Jane'"}, {"output": "y", "why": "'y' is [withheld]"}),
         ({"modules": ["/no/a b/c d.py", "/no/m/7"]}, {"modules": ["c d.py", "m/7"]}),
         ({"classes": ["flu", "gout"]}, {"classes": [0, 1]}),
+        ({"classes": [7, 908172635]}, {"classes": [0, 1]}),
     ],
 )
 def test_what_is_private_goes(given, shown):

@@ -23,6 +23,7 @@ _QUOTED = re.compile(r"""(?<!\w)b?(?:'((?:[^'\\\n]|\\.)*)'|"((?:[^"\\\n]|\\.)*)"
 _UNEXPECTED = re.compile(r"(?<=Unexpected )(\w+): .*", re.S)
 _PART = r"""[^\s/'"`<>()]+"""
 _SHORTEST_SECRET = 4
+_MOST_CLASSES = 100_000
 
 NOTING_QUOTES = f"{__name__}:call_noting_quotes"
 
@@ -96,7 +97,7 @@ class Redaction:
                     return self.name_of(value)
                 case str() if " " in value or key in ("error", "warnings"):
                     return sentence(value)
-                case [str(), *_] if key == "classes":  # These are the samples' labels.
+                case list() if key == "classes" and not all(map(_is_class_number, value)):
                     return list(range(len(value)))
                 case Mapping():
                     return {visit(name): visit(item, name) for name, item in value.items()}
@@ -142,6 +143,11 @@ class Redaction:
         starts = [*map(re.escape, sorted(known, key=len, reverse=True)), rf"\w+:///?{_PART}"]
         starts.append(rf"/(?!\w+:|\.ATTRIBUTES){_PART}")
         return re.compile(rf"(?<![\w./\])*-])(?:{'|'.join(starts)})(?:/+{_PART})*/+(?={_PART})")
+
+
+def _is_class_number(label: Any) -> bool:
+    """Any other label is a name or an id from the samples."""
+    return isinstance(label, int) and label < _MOST_CLASSES
 
 
 def _names_in(value: Any, key: object = None) -> Iterator[str]:

@@ -158,7 +158,7 @@ def test_a_portable_worker_without_our_disk_publishes_to_minio(tmp_path, s3, sta
     assert answers == [2 + 10 + 1, 3]
     store = VersionStore(f"{s3}/serving/built")
     assert "assets.extra/tf_serving_warmup_requests" in store.newest().manifest.files
-    assert store.newest().manifest.notes["source"]["assets"] == [f"{project}/words.txt"]
+    assert store.newest().manifest.notes["source"]["assets"] == ["words.txt"]
     assert storage.glob(f"{s3}/serving/.staging/.*") == []
 
     hidden.rename(project)
