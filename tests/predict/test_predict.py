@@ -12,11 +12,14 @@ import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 
+from export_pipeline import storage
 from export_pipeline.predict import job, spool
 from export_pipeline.predict.launch import PredictRequest, predict_file
+from export_pipeline.storage.schemes import backend_for
 from export_pipeline.transforms import predict
 from export_pipeline.transforms.errors import ExportError, UsageError
 from tests.cli import command
+from tests.servers import minio, s3  # noqa: F401
 
 
 class Model(tf.Module):
@@ -193,6 +196,29 @@ def test_kept_columns_keep_their_types(saved, tmp_path):
 def test_a_column_that_cannot_be_kept_is_named(saved, tmp_path, word, message):
     with pytest.raises(UsageError, match=message):
         written(saved, tmp_path, "a.csv", keep=[word])
+
+
+def test_rows_whose_answers_differ_in_shape(tmp_path):
+    spec = [tf.TensorSpec([None], tf.string, "note")]
+    split = tf.function(lambda x: tf.strings.bytes_split(x).values, input_signature=spec)
+    tf.saved_model.save(tf.Module(), str(tmp_path / "m"), split)
+    (tmp_path / "in.txt").write_text("abc\n\nd\nef\n" + "g" * 9)
+    wanted = [["a", "b", "c"], [], ["d"], ["e", "f"], ["g"] * 9]
+
+    table = pq.read_table(written(tmp_path / "m", tmp_path, "a.parquet", "in.txt"))
+    lines = written(tmp_path / "m", tmp_path, "a.tsv", "in.txt").read_text().splitlines()
+
+    assert table["output_0"].to_pylist() == wanted
+    assert json.loads(next(csv.reader([lines[1]], delimiter="\t"))[0]) == wanted[0]
+
+
+@pytest.mark.slow
+def test_a_bucket_gets_the_answers_and_nothing_else(saved, tmp_path, s3):  # noqa: F811
+    (tmp_path / "in.csv").write_text("id,x\n01,4\n")
+    predict_file(PredictRequest(str(saved), str(tmp_path / "in.csv"), f"{s3}/a.csv", keep=["id"]))
+
+    assert storage.read_bytes(f"{s3}/a.csv").split()[1] == b"01,4.0,0.25,2.0,4"
+    assert list(backend_for(s3).children(s3)) == ["a.csv"]
 
 
 def test_wide_answers_are_never_all_in_memory(tmp_path, monkeypatch):
