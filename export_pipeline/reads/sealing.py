@@ -6,19 +6,16 @@ The record has to name exact paths, and a version goes to people who should not 
 import base64
 import hashlib
 import json
-import os
 import zlib
 from collections.abc import Sequence
 
-from export_pipeline.reads.record import Read
+from cryptography.fernet import Fernet, InvalidToken
 
-_SALT_BYTES = 16
+from export_pipeline.reads.record import Read
 
 
 def sealed(reads: Sequence[Read], secret: str) -> str:
-    salt = os.urandom(_SALT_BYTES)
-    masked = _masked(zlib.compress(json.dumps(reads).encode()), secret, salt)
-    return base64.b64encode(salt + masked).decode()
+    return _cipher(secret).encrypt(zlib.compress(json.dumps(reads).encode())).decode()
 
 
 def unsealed(record: str | list[Read] | None, secret: str) -> list[Read] | None:
@@ -26,12 +23,10 @@ def unsealed(record: str | list[Read] | None, secret: str) -> list[Read] | None:
     if not isinstance(record, str):
         return record
     try:
-        data = base64.b64decode(record)
-        return json.loads(zlib.decompress(_masked(data[_SALT_BYTES:], secret, data[:_SALT_BYTES])))
-    except (zlib.error, ValueError):
+        return json.loads(zlib.decompress(_cipher(secret).decrypt(record.encode())))
+    except InvalidToken:
         return None
 
 
-def _masked(data: bytes, secret: str, salt: bytes) -> bytes:
-    mask = hashlib.shake_256(secret.encode() + salt).digest(len(data))
-    return bytes(a ^ b for a, b in zip(data, mask, strict=True))
+def _cipher(secret: str) -> Fernet:
+    return Fernet(base64.urlsafe_b64encode(hashlib.sha256(secret.encode()).digest()))
