@@ -115,6 +115,10 @@ def _gate(work: Work, result: Path) -> Report:
     if work.live_answers and work.traced:
         live = Live(work.traced, work.live_answers, limits.for_tracing(source_precision))
     unvouched = needs_samples(work) if precision_named(precision).needs_samples else None
+    if settings.to_train_on:  # Its weights are exact, and nothing serves it.
+        rounded = set()
+    elif unvouched and not rounded and "tensors" not in plan and precision != source_precision:
+        rounded = set(SavedModel(result).signatures)  # Another tool's rounding may leave no mark.
     trial = _trial(work, result, limits)
     report = check(replace(trial, live=live, rounded=rounded, needs_samples=unvouched))
     if report.failures:

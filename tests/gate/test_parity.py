@@ -127,3 +127,10 @@ def test_a_loaded_model_takes_its_arguments_by_name_or_in_order(tmp_path):
     for target in (module, tmp_path, loaded.signatures["serving_default"]):
         for batch in ({"y": ones, "x": VALUES}, (VALUES, ones)):
             assert_parity(lambda x, y: x - y, target, batch)
+
+
+def test_an_output_is_judged_as_what_the_caller_says_it_is():
+    ids = np.linspace(1e6, 2e6, 50, dtype=np.float32)
+    assert_parity(lambda x: {"y": x}, lambda x: {"y": x + 1}, ids)
+    with pytest.raises(AssertionError, match="values in 0 of 50 places"):
+        assert_parity(lambda x: {"y": x}, lambda x: {"y": x + 1}, ids, outputs={"y": "ids"})

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from export_pipeline.transforms.gate import measures
 from export_pipeline.transforms.gate.compare import compare
+from export_pipeline.transforms.gate.kinds import Kind
 from export_pipeline.transforms.gate.limits import Limit, Limits
 from export_pipeline.transforms.live.calling import LiveModel
 from export_pipeline.transforms.runtime.call import Call
@@ -36,6 +37,7 @@ def assert_parity(
     rtol: float | None = None,
     label: str | None = None,
     max_accuracy_drop: float | None = None,
+    outputs: Mapping[str, Kind] | None = None,
 ) -> None:
     """Raises `AssertionError` unless `target` answers `samples` as `source` does.
 
@@ -49,6 +51,7 @@ def assert_parity(
         min_agreement: bounds the share of equal values and of equal top classes. The default is 1.
         atol, rtol: bound each float, as |target - source| <= atol + rtol * |source|.
         label, max_accuracy_drop: the entry of each dict that holds its labels, and a bound.
+        outputs: what an output is, where the gate should not guess.
     """
     __tracebackhide__ = True
     if max_accuracy_drop is not None and not label:
@@ -64,7 +67,7 @@ def assert_parity(
         raise ValueError("There are no samples, so nothing was compared.")
 
     is_elementwise = atol is not None or rtol is not None
-    limits = Limits(max_error, min_agreement, max_accuracy_drop)
+    limits = Limits(max_error, min_agreement, max_accuracy_drop, kinds=outputs or {})
     if is_elementwise:
         limits = replace(limits, default_error=math.inf)
     limits.check_names(("", name) for name in wanted[0])
