@@ -99,7 +99,7 @@ def test_a_stored_hold_on_an_analysis(is_held, project):
     files = [str(project / name) for name in ("prepare.py", "shared.py")]
     code = [Read(path=file, sha256=state(file)) for file in files]
     more = Read(path="old.txt", sha256=state("old.txt"), kind="tensorflow")
-    cached.keep(project / "tft", [*code, more])
+    cached.keep(project / "tft", [*code, more], {})
     assert is_held(KEYS["analysis"], "saved", preprocess=given)
 
 
