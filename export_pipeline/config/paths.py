@@ -80,6 +80,6 @@ def stem(pattern: str, match: str) -> str:
     wild = (n for n, part in enumerate(reversed(wanted), 1) if WILDCARD.search(part))
     from_end = next(wild, 1) if is_glob(pattern) else 1
     name = parts[-min(from_end, len(parts))]
-    if is_remote(match):
-        return re.sub(r"\.(keras|h5|hdf5|py)$", "", name) if from_end == 1 else name
-    return Path(name).stem if from_end == 1 and Path(match).is_file() else name
+    if from_end == 1 and is_remote(match):
+        return re.sub(r"\.(keras|h5|hdf5|py|pb|pbtxt|zip|tgz|tar(\.(gz|bz2|xz))?)$", "", name)
+    return Path(name).stem.removesuffix(".tar") if from_end == 1 and Path(match).is_file() else name

@@ -10,6 +10,7 @@ from export_pipeline.inspection.contents import Contents
 from export_pipeline.inspection.keras_files import open_keras
 from export_pipeline.inspection.tensorflow_files import open_checkpoint, open_saved_model
 from export_pipeline.transforms.sources.detect import detect
+from export_pipeline.transforms.sources.frozen_graph import FrozenGraph
 from export_pipeline.transforms.sources.keras_model import KerasSource
 from export_pipeline.transforms.sources.saved_model import SavedModelSource
 from export_pipeline.transforms.sources.source import Source
@@ -22,7 +23,8 @@ def opened(location: str) -> Iterator[Contents]:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="catalog-")))
         source = storage.fetch_source(location, scratch)
         contents = _open(source, scratch, stack)
-        contents.location = location if storage.is_remote(location) else str(source.path)
+        is_copy = source.path.is_relative_to(scratch)
+        contents.location = location if is_copy else str(source.path)
         contents.tensors.sort(key=lambda tensor: tensor.role != "weight")
         yield contents
 
@@ -35,6 +37,10 @@ def _open(source: Source, scratch: Path, stack: contextlib.ExitStack) -> Content
         return open_keras(source, scratch, stack)
     if source.checkpoint:
         return open_checkpoint(source)
-    contents = _open(detect(source.to_saved_model(scratch / "converted")), scratch, stack)
+    if isinstance(source, FrozenGraph):
+        converted = source.to_saved_model(scratch / "converted", guessing=True)
+    else:
+        converted = source.to_saved_model(scratch / "converted")
+    contents = _open(detect(converted), scratch, stack)
     contents.source, contents.format = source, source.title
     return contents

@@ -55,9 +55,13 @@ def _settings(source: str, keys: dict[str, Any]) -> Settings:
 
 
 def _fetched(settings: Settings, scratch: Path) -> Settings:
-    """The settings with their exact inputs, on this machine."""
+    """The settings with their exact inputs, unpacked on this machine."""
     inputs = Inputs(settings)
-    return inputs.settings.map_locations(lambda path: str(inputs.fetch(path, scratch)))
+    settings = inputs.settings.map_locations(lambda path: str(inputs.fetch(path, scratch)))
+    if not isinstance(settings.source, Location):
+        return settings
+    model = detect(settings.source).unpacked(scratch)
+    return settings.model_copy(update={"source": Location(model.path)})
 
 
 def _on_disk(settings: Settings) -> Path | None:

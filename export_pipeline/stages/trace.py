@@ -34,10 +34,10 @@ def trace(work: Work, folder: Path) -> Work:
     if settings.source is None:
         raise ExportError(f"{settings.name} has no `source`. Name the model to export.")
     if isinstance(settings.source, FunctionName):
-        return _from_live(work, folder, "builder")
-    source = detect(settings.source)
+        return _from_live(work, folder)
+    source = detect(settings.source).unpacked(folder)
     if isinstance(source, LiveSource):
-        return _from_live(work.with_notes(source_bytes=source.size), folder, source.kind)
+        return _from_live(work.with_notes(source_bytes=source.size), folder, source)
     work = work.with_notes(source={"kind": source.kind, "modules": [], "assets": []})
     if source.saved_model:
         work = replace(work, signatures=renamings(settings.signatures, settings.source))
@@ -61,14 +61,14 @@ def _edited(work: Work, model: SavedModel, folder: Path) -> Work:
     return replace(work, traced=traced, reference=traced).with_notes(stripped=stripped)
 
 
-def _from_live(work: Work, folder: Path, kind: str) -> Work:
-    settings = work.settings
+def _from_live(work: Work, folder: Path, files: LiveSource | None = None) -> Work:
+    settings, kind = work.settings, files.kind if files else "builder"
     watch = None
     if isinstance(settings.source, FunctionName) and settings.depends_on is not None:
         watch = Watch(settings.source, settings.depends_on)
     # A builder's functions may go on reading while they are traced.
     with watch.watching() if watch else contextlib.nullcontext():
-        built = load_source(settings)
+        built = load_source(settings, files)
         traced = save_traced(
             built,
             folder / "traced",

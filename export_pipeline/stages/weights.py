@@ -12,6 +12,7 @@ from export_pipeline.transforms.checkpoint.reader import Checkpoint
 from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.precision.detect import precision_of
 from export_pipeline.transforms.savedmodel.model import SavedModel
+from export_pipeline.transforms.sources.detect import detect
 from export_pipeline.transforms.weights import combine
 from export_pipeline.transforms.weights.combine import Record, Target
 from export_pipeline.transforms.weights.editable import PREFIX, EditableWeights, in_float32
@@ -125,12 +126,15 @@ class _Run:
         rules = Rules(step.scope, step.into, step.rename, step.ignore)
         target = Target(editable, rules, to_remap, self._whole)
         if isinstance(step, steps.Restore):
-            return combine.restore(target, EditableWeights(Path(step.from_)))
+            return combine.restore(target, self._stored(step.from_))
         if isinstance(step, steps.Blend):
-            other = EditableWeights(Path(step.with_)) if step.with_ else editable
+            other = self._stored(step.with_) if step.with_ else editable
             return combine.blend(target, other, step.rate)
         # Planning has put the `last` checkpoints themselves in `from`, oldest first.
-        return combine.average(target, [EditableWeights(Path(path)) for path in step.from_])
+        return combine.average(target, [self._stored(path) for path in step.from_])
+
+    def _stored(self, location: str) -> EditableWeights:
+        return EditableWeights(detect(location).unpacked(next(self._folders)).path)
 
     def _remap(self, step: steps.RemapVocabulary) -> Record:
         plan = Remap(step.axes, Path(step.old), Path(step.new), step.initial, step.offset)

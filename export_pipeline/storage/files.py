@@ -87,9 +87,11 @@ def fetch(location: AnyLocation, folder: Path, files: Iterable[Path] | None = No
 
 
 def fetch_source(location: AnyLocation, folder: Path) -> Source:
-    """The model that a location names, on this machine. Only its own files are brought."""
+    """The model that a location names, unpacked on this machine. Only its own files come."""
     source = detect(path_at(location))
-    return detect(fetch(str(source.path), folder, source.files)) if is_remote(location) else source
+    if is_remote(location):
+        source = detect(fetch(str(source.path), folder, source.files))
+    return source.unpacked(folder)
 
 
 def content_id(file: Path) -> str:

@@ -3,28 +3,43 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Protocol
 
 from export_pipeline.transforms.checkpoint.lfs import refuse_lfs_pointer
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.sources import checkpoint, keras_model
+from export_pipeline.transforms.sources import checkpoint, keras_model, mlflow
+from export_pipeline.transforms.sources.archive import ArchiveSource
+from export_pipeline.transforms.sources.frozen_graph import FrozenGraph
 from export_pipeline.transforms.sources.keras_json import KerasJsonSource
 from export_pipeline.transforms.sources.saved_model import SavedModelSource
 from export_pipeline.transforms.sources.source import Source, versions_in
 from export_pipeline.transforms.sources.transform_output import TransformOutput
 from export_pipeline.transforms.text import closest
 
-KINDS: tuple[type[Source], ...] = (
+
+class Kind(Protocol):
+    """A subclass of `Source`, or a module for a layout that only points to another kind."""
+
+    def recognise(self, path: Path) -> Source | None: ...
+
+
+KINDS: tuple[Kind, ...] = (
     SavedModelSource,
     TransformOutput,
+    mlflow,
+    ArchiveSource,
     keras_model.KerasSource,
     checkpoint.CheckpointSource,
     KerasJsonSource,
+    FrozenGraph,
 )
 """The first that recognises a path has it."""
 
+_MODEL_SUFFIXES = (*keras_model.SUFFIXES, ".pb", ".zip", ".tar", ".tar.gz", ".tgz")
 _EXPECTED = (
     "A source is a SavedModel, a folder of versions, a .keras or .h5 file, Keras JSON beside its "
-    "weights, a tf.Transform output, a checkpoint, or a builder written as file.py:function."
+    "weights, a tf.Transform output, a checkpoint, a frozen graph, an MLflow model, a zip or tar "
+    "archive of any of these, or a builder written as file.py:function."
 )
 
 
@@ -79,8 +94,8 @@ def _why_no_model(path: Path) -> str:
         return _why_no_model_file(path)
     if path.is_dir():
         problem = "holds no model"
-        is_keras = [child for child in children if child.name.endswith(keras_model.SUFFIXES)]
-        close = is_keras or list(filter(SavedModelSource.recognise, children))
+        named = [child for child in children if child.name.endswith(_MODEL_SUFFIXES)]
+        close = named or list(filter(SavedModelSource.recognise, children))
     else:
         problem = "does not exist"
         siblings = {p.name for p in path.parent.iterdir()} if path.parent.is_dir() else set()

@@ -3,8 +3,6 @@
 import contextlib
 import json
 import zipfile
-import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -12,18 +10,12 @@ from typing import IO, Any
 import h5py
 
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.sources.expansion import as_damage, check_expansion
 from export_pipeline.transforms.sources.keras_config import Config, objects_in, settings_of
 from export_pipeline.transforms.sources.keras_model import archive_format
 
-MAX_ENTRIES = 100_000
 MAX_CONFIG_BYTES = 256 * 2**20
-MAX_EXPANSION = 200
-"""How many times its own size a file may expand to. Real weights expand less than twice."""
-FREE_BYTES = 64 * 2**20
-"""What any file may expand to."""
-
 WEIGHTS = "model.weights.h5"
-_DAMAGE = (zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError, ValueError, KeyError)
 
 
 class WeightsOnly(ExportError):
@@ -58,14 +50,11 @@ def read_archive(path: Path, weights: Path | None = None) -> KerasArchive:
         return _read_hdf5(path) if archive_format(path) == "hdf5" else _read_zip(path)
 
 
-@contextlib.contextmanager
-def as_damage(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except ExportError:
-        raise
-    except _DAMAGE as error:
-        raise ExportError(f"{path} is damaged or cut short ({error}). Copy it again.") from error
+def is_weights_only(path: Path) -> bool:
+    """Whether it is an HDF5 file that holds no model."""
+    with contextlib.suppress(OSError), h5py.File(path, "r") as file:
+        return "model_config" not in file.attrs
+    return False
 
 
 def _read_json(path: Path, weights: Path) -> KerasArchive:
@@ -89,7 +78,7 @@ def _read_zip(path: Path) -> KerasArchive:
     size = path.stat().st_size
     with zipfile.ZipFile(path) as archive:
         entries = archive.infolist()
-        _check_expansion(path, sum(entry.file_size for entry in entries), size, len(entries))
+        check_expansion(path, sum(entry.file_size for entry in entries), size, len(entries))
         names = archive.namelist()
         if "config.json" not in names or WEIGHTS not in names:
             raise ExportError(
@@ -158,14 +147,4 @@ def _check_hdf5(content: Path | IO[bytes], path: Path, size: int) -> None:
 
         if outside := file.visititems_links(is_outside):
             raise ExportError(f"{path}: {outside} points into another file, which is not followed.")
-    _check_expansion(path, sum(declared), size, len(declared))
-
-
-def _check_expansion(path: Path, expanded: int, size: int, entries: int) -> None:
-    if entries > MAX_ENTRIES:
-        raise ExportError(f"{path} has {entries:,} entries; the limit is {MAX_ENTRIES:,}.")
-    if expanded > max(FREE_BYTES, MAX_EXPANSION * size):
-        raise ExportError(
-            f"{path} would expand from {size:,} to {expanded:,} bytes; the limit is "
-            f"{MAX_EXPANSION} times its size. If it is a real model, save it without compression."
-        )
+    check_expansion(path, sum(declared), size, len(declared))

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import h5py
 
-from export_pipeline.transforms.sources.keras_archive import WEIGHTS, KerasArchive, as_damage
+from export_pipeline.transforms.sources.expansion import as_damage
+from export_pipeline.transforms.sources.keras_archive import WEIGHTS, KerasArchive
 from export_pipeline.transforms.sources.keras_config import Config
 from export_pipeline.transforms.sources.keras_model import archive_format
 

@@ -38,8 +38,18 @@ def saved_model_from_meta(source: Source, signatures: Signatures, folder: Path) 
     Checkpoint(source.path)  # So that damage is reported under the user's own file names.
     file = meta_file(source.path)
     proto = SavedModelProto(saved_model_schema_version=1, meta_graphs=[_parse(file)])
-    meta_graph = proto.meta_graphs[0]
-    program = Program(meta_graph)
+    program = Program(proto.meta_graphs[0])
+    _keep_only(program, set_signatures(program, signatures, file))
+    (folder / CHECKPOINT).parent.mkdir(parents=True)
+    for part in source.files:
+        if part != file:
+            link_file(part, Path(f"{folder / CHECKPOINT}{part.suffix}"))
+    (folder / "saved_model.pb").write_bytes(proto.SerializeToString(deterministic=True))
+
+
+def set_signatures(program: Program, signatures: Signatures, file: Path) -> set[str]:
+    """Makes a graph one to serve, by the names of its tensors. Returns the nodes that they need."""
+    meta_graph = program.meta_graph
     meta_graph.ClearField("signature_def")
     meta_graph.meta_info_def.tags[:] = [SERVE]
     for name, tensors in signatures.items():
@@ -53,13 +63,7 @@ def saved_model_from_meta(source: Source, signatures: Signatures, folder: Path) 
             signature.outputs[key].CopyFrom(
                 _describe(program.top, _find(program.top, tensor, file))
             )
-    roots = [_checked_roots(program, name) for name in signatures]
-    _keep_only(program, set().union(*roots))
-    (folder / CHECKPOINT).parent.mkdir(parents=True)
-    for part in source.files:
-        if part != file:
-            link_file(part, Path(f"{folder / CHECKPOINT}{part.suffix}"))
-    (folder / "saved_model.pb").write_bytes(proto.SerializeToString(deterministic=True))
+    return set().union(*(_checked_roots(program, name) for name in signatures))
 
 
 def placeholders_in(prefix: Path) -> list[str]:

@@ -40,6 +40,10 @@ class Source(ABC):
     def to_saved_model(self, folder: Path, signatures: Signatures | None = None) -> Path:
         """Returns the model as a SavedModel, which is written to `folder` unless it is one."""
 
+    def unpacked(self, folder: Path) -> "Source":
+        """The model itself. An archive puts it somewhere in `folder`."""
+        return self
+
     @property
     def saved_model(self) -> Path | None:
         """The SavedModel that it already is."""
@@ -72,10 +76,18 @@ def renamings(signatures: Signatures | None, source: object) -> dict[str, str] |
     """`signatures` for a source that has signatures of its own."""
     if signatures and not all(isinstance(old, str) for old in signatures.values()):
         raise ExportError(
-            f"`signatures` names tensors, which is for a TF1 checkpoint. For {source}, "
-            "map each new name to one of its signatures: {serving_default: predict}."
+            f"`signatures` names tensors, which is for a TF1 checkpoint or a frozen graph. For "
+            f"{source}, map each new name to one of its signatures: {{serving_default: predict}}."
         )
     return dict(signatures) if signatures else None
+
+
+def first_bytes(path: Path, count: int = 512) -> bytes:
+    """Empty for anything but a file."""
+    if not path.is_file():
+        return b""
+    with path.open("rb") as stream:
+        return stream.read(count)
 
 
 def files_under(*paths: Path, parents: frozenset[Path] = frozenset()) -> tuple[Path, ...]:
