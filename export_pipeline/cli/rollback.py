@@ -34,6 +34,6 @@ def run(options: argparse.Namespace) -> int:
         print(
             f"Published version {version.number}, with the bytes of version {version.restores}: "
             f"{terminal.safe(version.path)}\n"
-            "What was rolled back is held until --force."
+            "The model that was rolled back will not be published again without --force."
         )
     return 0

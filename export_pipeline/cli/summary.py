@@ -35,7 +35,7 @@ def _print_details(result: Result) -> None:
         terminal.text(f"{result.name}:", "bold"),
         terminal.text(result.status, _STYLES[result.status]),
         *([terminal.text(_nearby(result.path))] if result.status == "published" else []),
-        *([terminal.text(f"({result.reason})", "dim")] if result.reason else []),
+        *([terminal.text(f"({why})", "dim")] if (why := _why(result)) else []),
     ]
     terminal.stdout().print(*heading, soft_wrap=True)
     if result.status in ("published", "checked"):
@@ -71,6 +71,9 @@ def _details(result: Result) -> Iterator[tuple[str, str]]:
     if before := plan.get("source_precision"):
         after = plan.get("precision") or before
         yield "precision", before if before == after else f"{before} -> {after}"
+    if (timed := gate.get("latency")) and timed["change"] != "none":
+        times = " -> ".join(f"{figures.number(timed[ms])} ms" for ms in ("source_ms", "result_ms"))
+        yield "latency", f"{times} for {figures.counted(timed['rows'], 'row')}, on this host"
     if tracked := _counts(notes.get("tracked", {})):
         yield "tracked", tracked
     for node in notes.get("stripped", ()):
@@ -139,8 +142,15 @@ def _cells(result: Result) -> dict[str, str]:
         "ratio": f"{after / before:.2f}" if before and after else "",
         "error": figures.formatted(gate.get("max_error"), ".2g", ""),
         "agreement": figures.formatted(gate.get("min_agreement"), ".4g", ""),
-        "why": result.reason,
+        "why": _why(result),
     }
+
+
+def _why(result: Result) -> str:
+    """Beside a failure, the reason that the export ran would read as the reason that it failed."""
+    if result.status == "failed":
+        return "refused by a check" if result.cause == "refused" else ""
+    return result.reason
 
 
 def _nearby(path: str | None) -> str:

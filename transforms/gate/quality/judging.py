@@ -62,9 +62,8 @@ class Measured:
         is_default = all(limit is None for limit in allowed.values())
         if is_default and self._is_clearly_worse("result", side) and not self._is_accepted(side):
             low, high = sorted(map(abs, self._interval("result", side) or ()))
-            faults[setting] = (
-                f"which is no chance ({self.level * 100:.4g}% interval {low:.3g} to {high:.3g})"
-            )
+            interval = f"{self.level * 100:.4g}% interval {low:.3g} to {high:.3g}"
+            faults[setting] = f"which is more than chance ({interval})"
         old, new = (self._shown(self.estimates[one].value) for one in (side, "result"))
         for written, fault in faults.items():
             yield (
