@@ -36,7 +36,12 @@ class Precision:
 
     @property
     def is_searched(self) -> bool:
-        return self.storage is None
+        """Whether its plan is found by asking the gate."""
+        return self.storage is None or self.is_calibrated
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.compute == "int8"
 
 
 _TRAINABLE = ("savedmodel", "keras")
@@ -58,6 +63,7 @@ _TABLE = (
     Precision(
         "mixed_bfloat16", "bfloat16", 0.05, ("mixed_bf16",), compute="bfloat16", formats=_TRAINABLE
     ),
+    Precision("mixed_int8", "int8", 0.5, min_agreement=0.97, compute="int8"),
     Precision("auto", None, 0.01, typical_error=0.03),
 )
 PRECISIONS = {precision.name: precision for precision in _TABLE}

@@ -22,7 +22,7 @@ def sizes_by_precision(contents: Contents) -> tuple[dict[str, int], str]:
 
 
 def _estimate(tensor: Stored, storage: str) -> int:
-    if tensor.dtype not in {precision.compute for precision in PRECISIONS.values()}:
+    if tensor.dtype not in {p.compute for p in PRECISIONS.values() if not p.is_calibrated}:
         return tensor.stored_bytes
     if storage == "float32" or (len(tensor.shape) < 2 and tensor.count <= SMALL_VECTOR):
         return 4 * tensor.count

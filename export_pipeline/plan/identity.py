@@ -130,7 +130,7 @@ class Identity:
         """Whether an earlier export of this source was ported alike, however it was checked."""
         precision = precision_named(settings.precision)
         ignored = {*_BUILDER_KEYS, *_OTHER_SOURCES, "verify", "metadata"}
-        if not (precision.is_searched or precision.compute == "int8"):  # These ask the gate.
+        if not precision.is_searched:
             ignored |= {*_ROWS, *_LIMITS}
         names = Settings.model_fields.keys() - ignored
         return all(self.parts.get(name) == parts.get(name) for name in names)

@@ -1,5 +1,6 @@
 """The port stage: the reference model becomes the folder to publish."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,14 +9,17 @@ from export_pipeline.stages import formats
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import Refused
 from export_pipeline.transforms.gate.limits import Limits
-from export_pipeline.transforms.passes.builds import server_builds
+from export_pipeline.transforms.passes.builds import INT8_KERNELS, require_on_host, server_builds
 from export_pipeline.transforms.precision.apply import apply_plan
 from export_pipeline.transforms.precision.auto import Search
+from export_pipeline.transforms.precision.int8.layers import find_layers
+from export_pipeline.transforms.precision.int8.search import Int8Search, nothing_to_quantise
 from export_pipeline.transforms.precision.plan import Plan
 from export_pipeline.transforms.precision.planner import PrecisionPlanner
 from export_pipeline.transforms.precision.port import Port
 from export_pipeline.transforms.precision.ranking import Ranking
 from export_pipeline.transforms.precisions import precision_named
+from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.samples.calls import make_calls
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.writing import copy_folder
@@ -30,7 +34,9 @@ def port(work: Work, folder: Path) -> Work:
         return formats.write_result(work, folder)
     recipe = port_of(work)
     planner, changes = recipe.prepare()
-    if precision_named(work.precision).is_searched:
+    if precision_named(work.precision).is_calibrated:
+        plan, search = _calibrate(work, recipe, planner, folder / "trial")
+    elif precision_named(work.precision).is_searched:
         plan, search = _search(work, recipe, planner, folder / "trial")
     else:
         plan, search = planner.plan(work.precision, _as_the_source_stores(work)), None
@@ -91,11 +97,28 @@ def _search(
         return planner.plan(recipe.precision, {}), None
     if not settings.samples and any(s.inputs for s in planner.draft.model.signatures.values()):
         raise needs_samples(work)
-    source = SavedModel(recipe.source)
-    calls = make_calls(source, settings.samples, settings.label, work.signatures, settings.encoding)
     limits = Limits.of(settings, planner.source_precision, recipe.precision)
     ranking = Ranking(planner, second_moments(planner.draft.model.checkpoint))
-    return Search(recipe, ranking, limits, scratch).run(calls)
+    return Search(recipe, ranking, limits, scratch).run(_calls(work, recipe))
+
+
+def _calibrate(
+    work: Work, recipe: Port, planner: PrecisionPlanner, scratch: Path
+) -> tuple[Plan, dict[str, Any] | None]:
+    require_on_host(
+        set(INT8_KERNELS.values()), "Precision mixed_int8 needs", "use `precision: int8`"
+    )
+    if not (found := find_layers(planner)).layers:
+        raise nothing_to_quantise(found.left)
+    if not work.settings.samples:
+        raise needs_samples(work)
+    limits = Limits.of(work.settings, None, recipe.precision)
+    return Int8Search(recipe, limits, scratch).run(planner, found, _calls(work, recipe))
+
+
+def _calls(work: Work, recipe: Port) -> Sequence[Call]:
+    settings, source = work.settings, SavedModel(recipe.source)
+    return make_calls(source, settings.samples, settings.label, work.signatures, settings.encoding)
 
 
 def _size(model: Path) -> int:

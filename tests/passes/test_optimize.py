@@ -1,7 +1,5 @@
 """`optimize` keeps a model's answers, and leaves the ops that each pass promises."""
 
-import collections
-
 import keras
 import numpy as np
 import pytest
@@ -13,7 +11,7 @@ from export_pipeline.transforms.precision.port import port_model
 from export_pipeline.transforms.runtime.loaders import CppModel
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from tests.precision.models import assert_answers, normal, save, save_tf1, stored_dtypes, tf1
-from tests.precision.networks import convolutional, saved, transformer
+from tests.precision.networks import convolutional, ops_of, saved, transformer
 
 IMAGES, TOKENS, ROWS = normal(3, 12, 12, 3), normal(3, 5, 32), normal(4, 8)
 
@@ -25,11 +23,6 @@ def optimized(source, x, precision=None, **options):
     with CppModel(source) as model:
         assert_answers(result, x, model.run("serving_default", {"x": x})["y"], 1e-5)
     return result, ops_of(result)
-
-
-def ops_of(folder):
-    model = SavedModel(folder)
-    return collections.Counter(node.op for _, node in model.program.nodes(model.reach()))
 
 
 def readers_of(folder, op):

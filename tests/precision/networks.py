@@ -1,8 +1,11 @@
 """Small networks with the structure of real ones, in either Keras."""
 
+import collections
+
 import numpy as np
 import tensorflow as tf
 
+from export_pipeline.transforms.savedmodel.model import SavedModel
 from tests.precision.models import save
 
 
@@ -46,6 +49,12 @@ def saved(folder, model):
         for n, weight in enumerate(model.weights)
     }
     return save(folder, lambda _, x: inner(x), example, **variables)
+
+
+def ops_of(folder):
+    """Counts those that a request runs."""
+    model = SavedModel(folder)
+    return collections.Counter(node.op for _, node in model.program.nodes(model.reach()))
 
 
 def _seeded(model):

@@ -11,6 +11,7 @@ from typing import Literal, Self
 import numpy as np
 import tensorflow as tf
 
+from export_pipeline.transforms.checkpoint.int8_kernel import Int8Kernel
 from export_pipeline.transforms.graph.body import Ref
 from export_pipeline.transforms.graph.builder import NodeBuilder
 
@@ -233,7 +234,7 @@ class Int8:
         return values.reshape(outer, -1, self.block, inner)
 
 
-Encoding = Half | Int8
+Encoding = Half | Int8 | Int8Kernel
 
 
 def encoding_for(storage: str, shape: tuple[int, ...], summed_axes: tuple[int, int]) -> Encoding:

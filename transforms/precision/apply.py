@@ -10,6 +10,7 @@ from export_pipeline.transforms.checkpoint import writer
 from export_pipeline.transforms.checkpoint.names import ENCODINGS_KEY, OBJECT_GRAPH_KEY
 from export_pipeline.transforms.checkpoint.reader import encodings_record
 from export_pipeline.transforms.graph.retype import reconcile
+from export_pipeline.transforms.precision.int8.rewrite import rewrite_layers
 from export_pipeline.transforms.precision.mixed import apply_ops
 from export_pipeline.transforms.precision.plan import Plan, TensorPlan
 from export_pipeline.transforms.precision.restore_objects import add_decoders
@@ -25,8 +26,10 @@ from export_pipeline.transforms.savedmodel.writing import write_model
 
 def apply_plan(draft: Draft, plan: Plan, target: Path) -> None:
     """Writes the ported SavedModel to `target`. The draft is used up."""
+    if plan.layers:
+        rewrite_layers(draft, plan.layers)
     touched = narrow_variables(draft, plan)
-    if plan.ops:
+    if plan.ops and not plan.layers:
         touched |= apply_ops(draft, plan.ops, tf.as_dtype(precision_named(plan.precision).compute))
     for body in touched:
         reconcile(body)

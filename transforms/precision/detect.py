@@ -1,5 +1,6 @@
 """The precision that a SavedModel is in."""
 
+from export_pipeline.transforms.precision.int8.plan import ADDED
 from export_pipeline.transforms.precision.usage import PRODUCTS
 from export_pipeline.transforms.precisions import PRECISIONS
 from export_pipeline.transforms.savedmodel.model import SavedModel
@@ -8,13 +9,15 @@ _ARITHMETIC = PRODUCTS | {"Mul", "Add", "AddV2", "Sub", "RealDiv", "Sum", "Mean"
 
 
 def precision_of(model: SavedModel) -> str:
-    """`mixed_…` if it computes in a half type at all; else the coarsest type that it stores."""
+    """`mixed_…` if it computes in a narrow type at all; else the coarsest type that it stores."""
     computed = {
         slot.dtype.name
         for body, node in model.program.nodes(model.reach())
         if node.op in _ARITHMETIC
         for slot in body.output_slots(node)
+        if slot.dtype.is_floating
     }
+    computed |= {"int8" for _, node in model.program.nodes(model.reach()) if ADDED in node.attr}
     tensors = model.checkpoint.tensors.values() if model.checkpoint else ()
     stored = {tensor.stored_dtype.name for tensor in tensors if tensor.dtype.is_floating}
     last_first = [*reversed(PRECISIONS.values())]

@@ -12,6 +12,7 @@ from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.graph.program import PLAIN_CALLS
 from export_pipeline.transforms.graph.retype import reconcile, set_input_type, set_type
 from export_pipeline.transforms.passes.optimize.layer_norm import unfuse_layer_norms
+from export_pipeline.transforms.precision.int8.undo import undo_layers
 from export_pipeline.transforms.precision.tables import unpack_variables
 from export_pipeline.transforms.precision.usage import HALVES
 from export_pipeline.transforms.savedmodel.draft import Draft
@@ -25,6 +26,7 @@ _BYTE_EXACT = frozenset(
 
 
 def make_float32(draft: Draft) -> None:
+    undo_layers(draft)
     unpack_variables(draft)
     for body in draft.program.bodies:
         unfuse_layer_norms(body)

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from export_pipeline.transforms.checkpoint.encoding import Encoding, Int8, stored_bytes
 from export_pipeline.transforms.checkpoint.names import object_path
+from export_pipeline.transforms.precision.int8.plan import LayerPlan
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ class Plan:
     ops: list[OpPlan] = field(default_factory=list)
     """For mixed precision: each op that runs narrow, and each product that does not."""
     warnings: list[str] = field(default_factory=list)
+    layers: list[LayerPlan] = field(default_factory=list)
+    """For `mixed_int8`: the figures behind each op that runs narrow."""
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -23,7 +23,7 @@ from export_pipeline.transforms.graph.flow import Place
 from export_pipeline.transforms.precision import survey
 from export_pipeline.transforms.precision.mixed import MODERATE, MixedPlanner
 from export_pipeline.transforms.precision.plan import Plan, TensorPlan
-from export_pipeline.transforms.precision.usage import WeightUsage, gathers_rows
+from export_pipeline.transforms.precision.usage import HALVES, WeightUsage, gathers_rows
 from export_pipeline.transforms.precisions import precision_named
 from export_pipeline.transforms.savedmodel.draft import Draft
 
@@ -35,7 +35,7 @@ class PrecisionPlanner:
     """Plans ports of one draft, reading its weights at most once."""
 
     def __init__(self, draft: Draft, source_precision: str, keep: Iterable[str] = ()) -> None:
-        self.draft, self.source_precision, self._keep = draft, source_precision, Patterns(keep)
+        self.draft, self.source_precision, self.keep = draft, source_precision, Patterns(keep)
         self._flows, self._names = draft.flows(), draft.weight_names()
         self._saved = draft.saved_variables().keys()
 
@@ -47,12 +47,12 @@ class PrecisionPlanner:
             return Plan(None, self.source_precision, tensors, dropped)
         wanted = precision_named(precision)
         if choices is None:
-            if not wanted.storage:
+            if not wanted.storage or wanted.is_searched:
                 raise ExportError(f"`precision: {precision}` has no plan until it is searched.")
             choices = dict.fromkeys(self.draft.weights, (wanted.storage, f"{precision} asked"))
         plans = {key: self._tensor(key, choices.get(key)) for key in self.draft.weights}
         compute = tf.as_dtype(wanted.compute)
-        mixed = MixedPlanner(self.draft, compute, self._keep) if wanted.is_mixed else None
+        mixed = MixedPlanner(self.draft, compute, self.keep) if compute in HALVES else None
         for group in self._groups([key for key, plan in plans.items() if plan.encoding]):
             plans |= self._narrow_in_memory([plans[key] for key in group], mixed)
         tensors = list(plans.values())
@@ -82,6 +82,14 @@ class PrecisionPlanner:
         if peak > exact and self._largest_id(key) > exact:
             return f"it holds whole numbers, such as ids, that {storage} would change"
         return encoding
+
+    def why_not_int8(self, key: str) -> str | None:
+        """Why a weight cannot be int8 in memory."""
+        encoding = self._held_back(key) or self.encoding(key, "int8")
+        if isinstance(encoding, str):
+            return f"its weight stays float32: {encoding}"
+        is_free = self._usages[key].flow.exclusive
+        return None if is_free else "its weight shares a function's argument with another"
 
     def _largest_id(self, key: str) -> float:
         """Whole numbers that are summed in a product are a model that was quantised before."""
@@ -142,7 +150,7 @@ class PrecisionPlanner:
         names = [*self._names[key]]
         for use in self._usages[key].value_uses:
             names += [use.node.name, use.node.op]
-        return self._keep.match(*names)
+        return self.keep.match(*names)
 
     def _biases(self) -> set[str]:
         return {
@@ -219,7 +227,7 @@ class PrecisionPlanner:
         return {key: tensor.stored_bytes for key, tensor in tensors if key not in needed}
 
     def _warnings(self, tensors: list[TensorPlan]) -> Iterator[str]:
-        for pattern in self._keep.unused():
+        for pattern in self.keep.unused():
             yield f"keep_float32 has {pattern!r}, which matches no weight or op."
         for tensor in tensors:
             if not math.isfinite(self._peaks.get(tensor.key, 0)):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from export_pipeline.transforms.checkpoint.patterns import Patterns
 from export_pipeline.transforms.errors import Refused
 from export_pipeline.transforms.passes.contract import Changes, Pass, PassInput, run_passes
 from export_pipeline.transforms.passes.convolutions import rewrite_convolutions
@@ -19,6 +20,7 @@ from export_pipeline.transforms.precision.apply import apply_plan
 from export_pipeline.transforms.precision.constants import lift_constants
 from export_pipeline.transforms.precision.detect import precision_of
 from export_pipeline.transforms.precision.float32 import make_float32
+from export_pipeline.transforms.precision.int8.layers import freeze_biases
 from export_pipeline.transforms.precision.plan import Plan
 from export_pipeline.transforms.precision.planner import PrecisionPlanner
 from export_pipeline.transforms.precisions import precision_named
@@ -92,12 +94,17 @@ PASSES: tuple[Pass[Port], ...] = (
         lambda it: lift_constants(it.draft),
         when=lambda port: precision_named(port.precision).is_narrow,
     ),
+    Pass(
+        "biases",
+        lambda it: freeze_biases(it.draft, Patterns(it.options.keep_float32)),
+        when=lambda port: precision_named(port.precision).is_calibrated,
+    ),
 )
 """In the order in which they run."""
 
 
 def port_model(source: Path, target: Path, precision: str | None = None, **options: Any) -> Plan:
-    """Ports `source` to `target` at any precision but `auto`. `options` are those of `Port`."""
+    """Ports `source` to `target`, at a precision without a search. `options` are a `Port`'s."""
     planner, _ = Port(Path(source), precision, **options).prepare()
     plan = planner.plan(precision)
     apply_plan(planner.draft, plan, Path(target))

@@ -28,7 +28,7 @@ def narrow_variables(draft: Draft, plan: Plan) -> set[Body]:
                 wide_shape = variable.shape_in(tensor.shape)
                 shape = wide_shape[0], tensor.stored()[tensor.key][1][1]
                 _pack(flow, tensor.encoding, wide_shape)
-            _set_variable(saved.get(tensor.key), flow, dtype, shape)
+            set_variable(saved.get(tensor.key), flow, dtype, shape)
             touched |= {use.body for use in flow.uses}
     return touched
 
@@ -40,14 +40,14 @@ def unpack_variables(draft: Draft) -> None:
             for variable in weight.variables:
                 flow = draft.flows().of_variable(variable.node)
                 shape = variable.shape_in(weight.tensor.shape)
-                _set_variable(draft.saved_variables().get(key), flow, tf.float32, shape)
+                set_variable(draft.saved_variables().get(key), flow, tf.float32, shape)
                 for body, node, _ in (use for use in flow.uses if use.node.op in GATHERS):
                     scope = f"{node.name}/{_UNPACK}"
                     body.redirect(Ref(scope), Ref(node.name))
                     body.remove({name for name in body.nodes if name.startswith(scope)})
 
 
-def _set_variable(
+def set_variable(
     saved: SavedVariable | None, flow: Flow, dtype: tf.DType, shape: tuple[int, ...] | None
 ) -> None:
     retype(flow, dtype, shape)
