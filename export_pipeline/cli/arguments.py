@@ -12,7 +12,7 @@ from absl.flags import argparse_flags
 
 import export_pipeline
 from export_pipeline.cli import terminal
-from export_pipeline.config.switches import add_absl_forms
+from export_pipeline.config.switches import add_absl_forms, with_bare_flags_completed
 from export_pipeline.transforms.text import closest
 
 COMMANDS = (
@@ -60,6 +60,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 def _parse(arguments: list[str]) -> argparse.Namespace:
     # absl's parser does this itself only in a program that defines absl flags.
     arguments = flags.FLAGS.read_flags_from_files(arguments, force_gnu=True)
+    arguments = with_bare_flags_completed(arguments)
     early = list(itertools.takewhile(_SHARED_SWITCHES.__contains__, arguments))
     arguments = arguments[len(early) :]
     chosen = arguments[0] if arguments and arguments[0] in COMMANDS else None

@@ -44,9 +44,10 @@ def run(options: argparse.Namespace) -> int:
     with terminal.progress("predicting"):
         outcome = predict_file(request)
     for rejected in outcome.errors:
-        terminal.print_error(
-            f"{options.input}, {outcome.unit} {rejected['line']}: {rejected['error']}"
-        )
+        place = rejected.get("place") or f"{options.input}, {outcome.unit} {rejected['line']}"
+        terminal.print_error(f"{place}: {rejected['error']}")
+    if outcome.warning:
+        terminal.print_warning(outcome.warning)
     if unlisted := outcome.rejected - len(outcome.errors):
         terminal.print_error(
             f"{unlisted:,} more rows were rejected. {options.output} has them all."

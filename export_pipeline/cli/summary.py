@@ -78,6 +78,8 @@ def _details(result: Result) -> Iterator[tuple[str, str]]:
         yield "tracked", tracked
     for node in notes.get("stripped", ()):
         yield "stripped", f"{node['kind']} {node['node']} {node['detail']}".rstrip()
+    if chosen := notes.get("images"):
+        yield "images", figures.images(chosen)
     yield "gate", _checked(gate)
     if cells["error"]:
         yield "error", _worst(gate, "error", cells["error"])

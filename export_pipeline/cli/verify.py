@@ -14,7 +14,16 @@ HELP = "Check that a model answers as its source does, and publish nothing."
 _KEYS = (
     *("samples", "label", "encoding", "max_error", "min_agreement", "max_accuracy_drop", "verify"),
     *("precision", "signatures", "args", "device", "server", "timeout", "trust_lambda_layers"),
-    *("outputs", "quality", "slices", "baseline", "allow_nan", "output_names"),
+    *(
+        "outputs",
+        "quality",
+        "slices",
+        "baseline",
+        "allow_nan",
+        "output_names",
+        "images",
+        "class_names",
+    ),
 )
 
 

@@ -21,7 +21,7 @@ _STRUCTURED = (
     "preprocess",
     "server",
 )
-_MAPS_TOO = ("samples", "output_names", "max_error", "min_agreement")
+_MAPS_TOO = ("images", "samples", "output_names", "max_error", "min_agreement")
 _THIRD_STATES = {"warmup": "samples"}
 _CHOICES = {
     "precision": tuple(PRECISIONS),
@@ -30,7 +30,7 @@ _CHOICES = {
 }
 _METAVARS = {
     **dict.fromkeys(_STRUCTURED, "YAML"),
-    **dict.fromkeys(["samples", "depends_on"], "FILE"),
+    **dict.fromkeys(["samples", "depends_on", "class_names"], "FILE"),
     **dict.fromkeys(["max_error", "min_agreement", "max_accuracy_drop"], "LIMIT"),
     **dict.fromkeys(["version_number", "keep_versions"], "N"),
     **dict.fromkeys(["keep_float32", "allow_nan"], "PATTERN"),
@@ -60,6 +60,8 @@ def add_setting_flags(parser: argparse.ArgumentParser, keys: Iterable[str] | Non
             metavar=_METAVARS.get(key, key.upper()),
             help=text + " May be repeated." * (key in _LISTS),
         )
+        if key == "images":
+            add_absl_forms(group, key, _PREFIX + key)
 
 
 def add_encoding_flag(parser: argparse.ArgumentParser) -> None:
@@ -94,7 +96,7 @@ def _read(key: str, value: Any) -> Any:
     if key in _LISTS:
         # `--depends_on=` vouches that there is nothing else.
         return [item for item in value if item]
-    if key in _STRUCTURED or (key in _MAPS_TOO and value.lstrip().startswith("{")):
+    if key in _STRUCTURED or (key in _MAPS_TOO and str(value).lstrip().startswith("{")):
         from export_pipeline.config.document import parse
 
         return parse(value, f"--{key}", key)

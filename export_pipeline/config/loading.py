@@ -236,6 +236,7 @@ def _missing_files(export: _Export) -> Iterator[Problem]:
     named = {
         "source": [_source_path(settings)],
         "samples": samples.values() if isinstance(samples, dict) else [samples],
+        "class_names": [settings.class_names],
         "baseline": [settings.baseline] if isinstance(settings.baseline, Location) else [],
         "preprocess": settings.preprocess.locations() if settings.preprocess else [],
     }

@@ -1,6 +1,6 @@
 """The settings of one export."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -20,7 +20,7 @@ from export_pipeline.transforms.precisions import precision_named, precisions_fo
 
 
 class TensorNames(Section):
-    """A signature of a TF1 checkpoint's graph: names for clients, mapped to tensor names."""
+    """A signature of a TF1 or frozen graph: names for clients, mapped to tensor names."""
 
     inputs: dict[values.Word, values.Word]
     outputs: dict[values.Word, values.Word] = Field(min_length=1)
@@ -47,6 +47,28 @@ class Preprocess(Section):
         if not self.from_ and not (self.fn and self.data):
             raise ValueError("give both `fn` and `data`, or else `from`")
         return self
+
+
+class Images(Section):
+    """How `serving_images` makes pixels of a file."""
+
+    scale: Literal["0..255", "0..1", "-1..1", "torch", "caffe"] | None = Field(
+        None, description="As in training. Default: what the samples show, else 0..255."
+    )
+    resize: Literal["stretch", "crop", "pad"] = Field(
+        "stretch", description="How an image of other proportions is made to fit."
+    )
+    size: tuple[values.Count, values.Count] | None = Field(
+        None, description="Height and width, where the input leaves them open. Default: 224."
+    )
+    output: values.Word | None = Field(
+        None, description="The scores that `class_names` name, where several outputs fit."
+    )
+
+    @field_validator("size", mode="before")
+    @classmethod
+    def _one_side_is_a_square(cls, given: Any) -> Any:
+        return (given, given) if isinstance(given, int | str) else given
 
 
 class Server(Section):
@@ -88,7 +110,8 @@ class Settings(Section):
     source: SourceField | None = Field(
         None,
         description="A builder (file.py:function), a SavedModel, a folder of versions, a Keras "
-        "file, a tf.Transform output or a checkpoint. A glob gives one export per match.",
+        "file, a tf.Transform output, a checkpoint, a frozen graph, an MLflow model, or an "
+        "archive of one. A glob gives one export per match.",
     )
     args: dict[str, Any] = Field({}, description="Keyword arguments for the builder.")
     depends_on: Annotated[list[LocationField], values.OneOrMore] | None = Field(
@@ -100,6 +123,14 @@ class Settings(Section):
     output_names: Literal["layers"] | dict[values.Word, values.Word] | None = Field(
         None,
         description="`layers` names a Keras model's outputs after its layers. Or {new name: old}.",
+    )
+    images: Images | bool | None = Field(
+        None,
+        description="Add serving_images, which takes JPEG or PNG files: true, or such as "
+        "{scale: 0..1, resize: crop}.",
+    )
+    class_names: LocationField | None = Field(
+        None, description="A file of names, one on each line, for serving_images to answer with."
     )
     strip_control_dependencies: bool = Field(
         False, description="Drop asserts, prints and writes that feed no output."
@@ -117,9 +148,13 @@ class Settings(Section):
         None, description="Fold and fuse the graph. Default: only at the mixed precisions."
     )
     samples: LocationField | dict[str, LocationField] | None = Field(
-        None, description="A file of rows for the gate, or a map of such files by signature."
+        None,
+        description="Rows for the gate: a file, a glob of shards or a folder of images; "
+        "or a map of those by signature.",
     )
-    label: values.Word | None = Field(None, description="The samples' label column.")
+    label: values.Word | None = Field(
+        None, description="The samples' label column; for images, folder."
+    )
     encoding: values.EncodingField | None = Field(
         None, description="Of text files of rows that have no byte-order mark. Default: UTF-8."
     )
@@ -194,6 +229,20 @@ class Settings(Section):
         """Whether the result is one to go on training from, and not to serve."""
         return self.format != "savedmodel"
 
+    @property
+    def adds_images(self) -> bool:
+        return bool(self.class_names if self.images is None else self.images)
+
+    @property
+    def image_recipe(self) -> dict[str, Any]:
+        return self.images.model_dump(exclude_none=True) if isinstance(self.images, Images) else {}
+
+    def map_samples(self, change: Callable[[str], str]) -> str | dict[str, str] | None:
+        """`samples`, with `change` applied to each location."""
+        if isinstance(self.samples, dict):
+            return {name: change(location) for name, location in self.samples.items()}
+        return self.samples and change(self.samples)
+
     @field_validator("signatures", mode="before")
     @classmethod
     def _names_alone_are_kept(cls, given: Any) -> Any:
@@ -248,6 +297,12 @@ def idle_keys(given: Mapping[str, Any]) -> dict[str, str]:
         idle["weights"] = "change a model, and there is no `source`"
     if given.get("output_names") and not source:
         idle["output_names"] = "rename a model's outputs, and there is no `source`"
+    is_served = str(given.get("format") or "savedmodel").strip().lower() == "savedmodel"
+    if given.get("preprocess") or not is_served:
+        why = "is for a SavedModel that takes pixels, so not with `preprocess` or another `format`"
+        idle |= {key: why for key in ("images", "class_names") if given.get(key)}
+    elif given.get("class_names") and given.get("images") is False:
+        idle["class_names"] = "are what serving_images answers with, and `images` is false"
     if given.get("label") and not given.get("samples"):
         idle["label"] = "names a column of `samples`, and there are none"
     if given.get("warmup") == "samples" and not given.get("samples"):

@@ -36,7 +36,9 @@ def compare_answers(
         shared = {name: name for name in old.signatures if name in new.signatures}
         if not shared:
             return _document([], Verdict(failures=["The two have no signature in common."]))
-        planned = make_calls(old, storage.fetch(samples, Path(scratch)), label, shared, encoding)
+        planned = make_calls(
+            old, storage.fetch_rows(samples, Path(scratch)), label, shared, encoding
+        )
         calls = [call for call in planned if not call.generated]
         before, complaints = _answers(old, shared, calls)
         for signature, complaint in complaints.items():

@@ -241,6 +241,11 @@ STEPS = (
         wanted=lambda job: job.settings.preprocess,
     ),
     Step(
+        "images",
+        "export_pipeline.stages.images:images",
+        wanted=lambda job: job.settings.adds_images,
+    ),
+    Step(
         "port",
         "export_pipeline.stages.port:port",
         loads_model=lambda work: (

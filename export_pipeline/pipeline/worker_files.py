@@ -53,8 +53,8 @@ class WorkerFiles:
         self._before = self._files_made()
         self._download_uploads(with_code=with_code)
         work = _moved(self._job.work, lambda path: self._root / path)
-        settings = self._job.inputs.settings.map_locations(self._local)
-        return replace(work, settings=settings).with_labelled_samples()
+        settings = self._job.inputs.settings_here(self._local)
+        return replace(work, settings=settings).with_labelled_samples().with_image_samples()
 
     def result(self) -> Path:
         """The folder to publish, and nothing else."""

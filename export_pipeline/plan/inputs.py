@@ -1,7 +1,7 @@
 """Resolves what an export's settings name into exact files, once."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,8 @@ from export_pipeline.transforms.sources.source import Source
 from export_pipeline.transforms.sources.transform_output import find_transform
 
 FILES = "files"
-"""The kind of an input that is no model: samples, data, a vocabulary or code."""
+"""The kind of an input that is no model: data, a vocabulary or code."""
+SAMPLES = "samples"
 
 Stamp = tuple[int, ...]
 """Changes whenever a local file is written to: unlike its mtime, its ctime cannot be set back."""
@@ -49,6 +50,8 @@ class Input:
         try:
             if self.kind == FILES:
                 return _stamped(_files(self.path))
+            if self.kind == SAMPLES:
+                return _stamped(storage.row_files_at(self.path))
             return _stamped(detect(storage.path_at(self.path)).files)
         except (ExportError, OSError):  # It has gone, or is being saved anew.
             return _stamped(filter(lambda file: file.is_file(), map(storage.path_at, self.files)))
@@ -73,6 +76,8 @@ class Inputs:
             exact["baseline"] = self._model(settings.baseline)
         if settings.label and settings.slices:
             exact["label"] = Label(settings.label, settings.slices)
+        if settings.samples:
+            exact["samples"] = settings.map_samples(self._samples)
         if settings.weights:
             exact["weights"] = [self._step(entry) for entry in settings.weights]
         if (preprocess := settings.preprocess) and preprocess.from_:
@@ -88,6 +93,16 @@ class Inputs:
 
     def local_files(self, *locations: str) -> list[Path]:
         return [Path(file) for file in self.files(*locations) if not storage.is_remote(file)]
+
+    def settings_here(self, copy_of: Callable[[str], str]) -> Settings:
+        """`settings` for a stage. Its samples are the files that were hashed, and no later ones."""
+        here = self.settings.map_locations(copy_of)
+
+        def listed(at: str) -> str:
+            (record, *_) = (one for one in self.records[at] if one.kind == SAMPLES)
+            return storage.rows_in_copy(at, record.files, copy_of(at))
+
+        return here.model_copy(update={"samples": self.settings.map_samples(listed)})
 
     def fetch(self, path: str, folder: Path) -> Path:
         """Brings the files behind a path in `settings` to `folder`, if they are in a bucket."""
@@ -146,6 +161,9 @@ class Inputs:
 
     def _plain(self, location: str) -> Location:
         return self._add(location, FILES, location, _files(location))
+
+    def _samples(self, location: str) -> Location:
+        return self._add(location, SAMPLES, location, storage.row_files_at(location))
 
     def _model(self, location: str, *, is_source: bool = False) -> Location:
         path = storage.path_at(location)

@@ -18,13 +18,17 @@ from export_pipeline.predict.keep import kept_columns, stated_type
 from export_pipeline.predict.launch import PredictRequest, PredictResult
 from export_pipeline.predict.spool import Spool
 from export_pipeline.runners import Runner
+from export_pipeline.stages.work import manifest_in
 from export_pipeline.transforms.errors import ExportError, UsageError, brief
 from export_pipeline.transforms.runtime.effects import changes_state
 from export_pipeline.transforms.runtime.loaders import CppModel, LoaderError
 from export_pipeline.transforms.samples.calls import input_specs
 from export_pipeline.transforms.samples.feeds import Feeder
+from export_pipeline.transforms.samples.files import IMAGES_SIGNATURE, SampleFiles
 from export_pipeline.transforms.samples.formats import open_table
 from export_pipeline.transforms.samples.generated.examples import example_features
+from export_pipeline.transforms.samples.images import FILE, ImageTable, are_images
+from export_pipeline.transforms.samples.shards import ShardTable
 from export_pipeline.transforms.samples.specs import Feature, InputSpec, NamesMismatch
 from export_pipeline.transforms.samples.table import Table
 from export_pipeline.transforms.savedmodel.endpoints import endpoints
@@ -38,7 +42,7 @@ def run(request: PredictRequest, scratch: Path, staging: str) -> PredictResult:
     """Writes the answers to `scratch`/output. Workers read and write under `staging`."""
     runner, spool = Runner(request.beam_options), Spool(staging)
     model = _saved_model(request.model, scratch)
-    table, answerer = _prepare(request, model, storage.fetch(request.input, scratch))
+    table, answerer = _prepare(request, model, storage.fetch_rows(request.input, scratch))
     pieces = spool.put_rows(table.rows(list({*answerer.feeder.columns, *answerer.kept.values()})))
     if not pieces:
         raise table.no_rows()
@@ -64,7 +68,33 @@ def run(request: PredictRequest, scratch: Path, staging: str) -> PredictResult:
     opened: Any = gzip.open if request.output.lower().endswith(".gz") else open
     with opened(scratch / "output", "wb") as stream:
         writer_for(request.output)(Sheet(tally.read, kept, outputs), stream)
-    return PredictResult(answerer.signature, tally.rows, tally.rejected, tally.listed, table.unit)
+    listed = tally.listed
+    if isinstance(table, ImageTable | ShardTable):
+        listed = [
+            one | {"place": table.place(one["line"]).removeprefix(f"{scratch}/")} for one in listed
+        ]
+    return PredictResult(
+        answerer.signature,
+        tally.rows,
+        tally.rejected,
+        listed,
+        table.unit,
+        _caution(table, model, answerer.signature),
+    )
+
+
+def _caution(table: Table, model: SavedModel, signature: str) -> str | None:
+    inputs = input_specs(endpoints(model.signatures[signature].inputs)).values()
+    if (
+        isinstance(table, ImageTable)
+        and not table.location.images
+        and any(spec.dtype.kind == "f" for spec in inputs)
+    ):
+        return (
+            "The images were stretched to fit, with pixels from 0 to 255. For a model that was "
+            "trained otherwise, export it with `images`, and give that version."
+        )
+    return None
 
 
 def _saved_model(location: str, scratch: Path) -> SavedModel:
@@ -86,9 +116,13 @@ def _refuse_unloadable(model: SavedModel) -> None:
         ) from error
 
 
-def _prepare(request: PredictRequest, model: SavedModel, file: Path) -> tuple[Table, Answerer]:
+def _prepare(
+    request: PredictRequest, model: SavedModel, file: SampleFiles
+) -> tuple[Table, Answerer]:
     names = list(model.signatures)
-    name = request.signature or (names[0] if len(names) == 1 else "serving_default")
+    has_images = are_images(file.files)
+    usual = IMAGES_SIGNATURE if has_images and IMAGES_SIGNATURE in names else "serving_default"
+    name = request.signature or (names[0] if len(names) == 1 else usual)
     if name not in names:
         raise UsageError(
             f"{request.model} has no signature {name!r}. Name one with --signature. "
@@ -100,8 +134,12 @@ def _prepare(request: PredictRequest, model: SavedModel, file: Path) -> tuple[Ta
     outputs = endpoints(model.signatures[name].outputs)
     features = example_features(model, name)
     wanted = [*inputs, *(features or ()), *filter(None, [request.label]), *request.keep]
+    manifest = manifest_in(model.folder)
+    file.images = manifest.notes.get("images", {}) if manifest else {}
     table = open_table(file, wanted, request.encoding)
-    kept = kept_columns(request.keep, table, outputs)
+    kept = kept_columns(
+        [*[FILE] * (has_images and FILE not in outputs), *request.keep], table, outputs
+    )
     if not request.force:
         holds = partial(holds_answers, inputs=inputs, outputs=outputs, kept=kept)
         storage.refuse_overwriting(request.output, "answers such as this model gives", holds)

@@ -31,9 +31,9 @@ def kept_columns(words: Sequence[str], table: Table, outputs: Collection[str]) -
 
 def stated_type(table: Table, column: str) -> Any:
     """The Arrow type of a column, where the file has one that its rows do not show."""
-    if isinstance(table, ParquetTable):
-        return table.schema.field(column).type
-    if isinstance(table, RecordTable):
+    if isinstance(table.first, ParquetTable):
+        return table.first.schema.field(column).type
+    if isinstance(table.first, RecordTable):
         first = next(table.rows([column])).values.get(column)
         return pa.float32() if isinstance(first, float) else None
     return None

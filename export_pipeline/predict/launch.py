@@ -34,9 +34,10 @@ class PredictResult:
     rows: int
     rejected: int
     errors: list[dict[str, Any]]
-    """The first rejected rows, each with its `line` and `error`."""
+    """The first rejected rows, each with its `line` and `error`; of several files, its `place`."""
     unit: str
     """What the input's format calls the thing that `line` counts."""
+    warning: str | None = None
 
 
 def predict_file(request: PredictRequest) -> PredictResult:
@@ -59,7 +60,7 @@ def _check(request: PredictRequest) -> None:
     if request.batch_size < 1:
         raise UsageError("--batch_size must be 1 or more.")
     for location in (request.model, request.input):
-        if not storage.is_remote(location) and not Path(location).exists():
+        if not storage.is_remote(location) and not storage.glob(location):
             raise UsageError(f"{location} does not exist. Check the path.")
     if storage.is_remote(request.output):
         is_input = request.input == request.output
@@ -72,7 +73,8 @@ def _check(request: PredictRequest) -> None:
             )
         if output.exists() and not output.is_file():
             raise UsageError(f"{output} is not a file. Name the file to write.")
-        is_input = output.resolve() == Path(request.input).resolve()
+        inputs = [] if storage.is_remote(request.input) else storage.files_at(request.input)
+        is_input = any(output.resolve() == file.resolve() for file in inputs)
     if is_input:
         raise UsageError(f"{request.output} is the input. Name another file for the answers.")
 

@@ -59,6 +59,13 @@ def notes(metadata: Mapping[str, Any], longest: int = 1000) -> list[str]:
     return lines
 
 
+def images(chosen: Mapping[str, Any]) -> str:
+    """What `serving_images` does to a file."""
+    height, width = chosen["size"]
+    text = f"{chosen['resize']} to {height} x {width}; scale {chosen['scale']}, {chosen['why']}"
+    return f"{text}; {chosen['classes']:,} class names" if "classes" in chosen else text
+
+
 def milliseconds(median: float, spread: Sequence[float]) -> str:
     """A time with its 10th and 90th percentiles, such as `1.2 ms (1.1 to 1.4)`."""
     return f"{number(median)} ms ({' to '.join(map(number, spread))})"

@@ -50,6 +50,8 @@ def _details(export: Export) -> Iterator[str]:
     if kinds := {one["output"]: one["kind"] for one in export.outputs if "kind" in one}:
         judged = (f"{_literal(name)} as {kind}" for name, kind in list(kinds.items())[:_MOST_ROWS])
         yield f"Judged: {', '.join(judged)}."
+    if chosen := export.section("images"):
+        yield f"Images: {_escaped(figures.images(chosen))}."
     if rows := quality.metric_rows(export.section("quality")):
         yield f"Quality: {_escaped(quality.caption(result))}."
         yield from _table(rows)

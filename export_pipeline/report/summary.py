@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from export_pipeline.report import figures
 from export_pipeline.report.charts import DotPlot, Mark
 
 Json = Mapping[str, Any]
@@ -29,6 +30,10 @@ class Export:
     def size_ratio(self) -> float | None:
         before, after = self.result.get("source_bytes"), self.result.get("bytes")
         return after / before if before and after else None
+
+    @property
+    def images(self) -> str | None:
+        return figures.images(chosen) if (chosen := self.section("images")) else None
 
     @property
     def handover(self) -> Json | None:

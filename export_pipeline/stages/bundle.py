@@ -9,13 +9,11 @@ from typing import Any
 import tensorflow as tf
 
 from export_pipeline.config.settings import Settings
+from export_pipeline.stages.resaving import DEFAULT, check_tracing, load_to_resave
 from export_pipeline.stages.weights import FINETUNE_LOGS
 from export_pipeline.stages.work import Work
-from export_pipeline.transforms.errors import ExportError, Refused, brief
-from export_pipeline.transforms.gate.limits import Limits
-from export_pipeline.transforms.gate.live import LiveAnswers, record_live_answers
-from export_pipeline.transforms.precision.detect import precision_of
-from export_pipeline.transforms.runtime.confine import load_for_saving
+from export_pipeline.transforms.errors import ExportError, Refused
+from export_pipeline.transforms.gate.live import record_live_answers
 from export_pipeline.transforms.runtime.runner import ModelRunner
 from export_pipeline.transforms.samples import binding
 from export_pipeline.transforms.samples.formats import open_table
@@ -32,7 +30,7 @@ from export_pipeline.transforms.tft_bundle.vocabularies import refuse_extra_ids
 from export_pipeline.transforms.tracing.digest import digests
 from export_pipeline.transforms.tracing.save import save_traced
 
-DEFAULT, EXAMPLES = "serving_default", "serving_examples"
+EXAMPLES = "serving_examples"
 
 
 def bundle(work: Work, folder: Path) -> Work:
@@ -43,8 +41,8 @@ def bundle(work: Work, folder: Path) -> Work:
     transform = Transform(saved_transform)
     warnings: list[str] = []
     if work.reference:
-        _check_tracing(work)
-        root = _load(work.reference)
+        check_tracing(work)
+        root = load_to_resave(work.reference)
         names = _signature_names(root.signatures, work.signatures)
         signatures = {new: root.signatures[old] for new, old in names.items()}
         chains = _chains(transform, signatures, bool(work.signatures), warnings)
@@ -127,30 +125,6 @@ def _fed_the_label(label: str) -> Refused:
         f"The model's inputs are made from the label {label!r}, which no request will have. "
         "Keep it out of them in the preprocessing function, or correct `label`."
     )
-
-
-def _check_tracing(work: Work) -> None:
-    """The gate will see only the bundle, so the model is held to its live answers here."""
-    if not (work.traced and work.live_answers):
-        return
-    recorded = LiveAnswers(work.live_answers)
-    with ModelRunner.source(work.traced) as traced:
-        precision = precision_of(traced.model)
-        limits = Limits.of(work.settings, precision, precision).for_tracing(precision)
-        verdict = recorded.judge(traced.model, traced.answer(recorded.calls), limits)
-    for failure in verdict.failures:
-        raise Refused(f"Before bundling, the saved model differs from the live one: {failure}")
-
-
-def _load(folder: Path) -> Any:
-    if not folder.is_dir():
-        raise ExportError("`preprocess` needs a model to feed, and a checkpoint has only weights.")
-    try:
-        return load_for_saving(folder)
-    except Refused:
-        raise
-    except Exception as error:  # Old and damaged models raise nearly every type here.
-        raise ExportError(f"The model does not load for bundling: {brief(error)}") from error
 
 
 def _signature_names(signatures: Any, kept: Mapping[str, str] | None) -> dict[str, str]:

@@ -11,11 +11,12 @@ from export_pipeline.stages.work import SourcePrecision, Work, manifest_in
 from export_pipeline.transforms.checkpoint.reader import Checkpoint
 from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.precision.detect import precision_of
+from export_pipeline.transforms.precision.port import port_model
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.sources.detect import detect
 from export_pipeline.transforms.weights import combine
 from export_pipeline.transforms.weights.combine import Record, Target
-from export_pipeline.transforms.weights.editable import PREFIX, EditableWeights, in_float32
+from export_pipeline.transforms.weights.editable import PREFIX, EditableWeights
 from export_pipeline.transforms.weights.matching import Rules, find
 from export_pipeline.transforms.weights.remap import Remap, remap
 
@@ -27,20 +28,28 @@ def weights(work: Work, folder: Path) -> Work:
     assert work.reference
     if not work.settings.weights:
         return work
+    work = widened(work, folder / "float32")
+    assert work.reference
     served = EditableWeights(
         work.reference, list(work.signatures.values()) if work.signatures else None
     )
-    if served.model and served.checkpoint.encodings:
-        if work.settings.precision is None and not work.settings.to_train_on:
-            work = replace(
-                work, source_precision=_source_precision(served.model, served.checkpoint)
-            )
-        served = in_float32(served, folder / "float32")
     run = _Run(work, served, folder)
     records = [run.step(number) for number in range(len(work.settings.weights))]
     served, training = run.finish()
     work = replace(work, reference=served.path, training=training.path.parent if training else None)
     return work.with_notes(*_warnings(work.settings, records), weights=records)
+
+
+def widened(work: Work, folder: Path) -> Work:
+    """Makes one of our narrow ports an ordinary model, and notes what the port has to return to."""
+    assert work.reference
+    saved = detect(work.reference).saved_model
+    if not (saved and (model := SavedModel(saved)).checkpoint and model.checkpoint.encodings):
+        return work
+    if work.settings.precision is None and not work.settings.to_train_on:
+        work = replace(work, source_precision=_source_precision(model, model.checkpoint))
+    port_model(saved, folder, "float32")
+    return replace(work, reference=folder)
 
 
 def _source_precision(model: SavedModel, checkpoint: Checkpoint) -> SourcePrecision:

@@ -9,7 +9,10 @@ from typing import Any, Required, Self, TypedDict, Unpack
 from export_pipeline.config.settings import Settings
 from export_pipeline.reads.record import Read
 from export_pipeline.transforms.errors import ExportError, Refused
+from export_pipeline.transforms.samples.files import IMAGES_SIGNATURE, SampleFiles
 from export_pipeline.versions.manifest import MANIFEST, Manifest
+
+CLASS_NAMES_FILE = Path("assets.extra", "class_names.json")
 
 
 class SourceNotes(TypedDict, total=False):
@@ -31,6 +34,8 @@ class Notes(TypedDict, total=False):
     weights: list[dict[str, Any]]
     """A record of each step."""
     preprocess: dict[str, Any]
+    images: dict[str, Any]
+    """How `serving_images` makes pixels, and for which input."""
     plan: dict[str, Any]
     stripped: list[dict[str, Any]]
     gate: dict[str, Any]
@@ -138,6 +143,19 @@ class Work:
         else:
             samples = {name: chosen(n, samples[name]) for n, name in enumerate(samples)}
         return replace(self, settings=self.settings.model_copy(update={"samples": samples}))
+
+    def with_image_samples(self) -> Self:
+        """Returns a copy whose `samples` know how images become pixels, and folders classes."""
+        settings, chosen = self.settings, self.notes.get("images", {})
+
+        def told(at: str) -> SampleFiles:
+            files = at.files if isinstance(at, SampleFiles) else ()
+            return SampleFiles(at, files, settings.image_recipe | chosen, settings.class_names)
+
+        samples = settings.map_samples(told)
+        if isinstance(samples, dict) and chosen.get("signature") in samples:
+            samples.setdefault(IMAGES_SIGNATURE, samples[chosen["signature"]])
+        return replace(self, settings=settings.model_copy(update={"samples": samples}))
 
     def with_notes(self, *warnings: str, **sections: Unpack[Notes]) -> Self:
         """Returns a copy that also carries these warnings and these sections of notes."""

@@ -6,13 +6,15 @@ from export_pipeline.storage.files import (
     content_ids,
     exists,
     fetch,
+    fetch_rows,
     fetch_source,
     read_bytes,
     remove_tree,
+    rows_in_copy,
     upload,
     write_bytes,
 )
-from export_pipeline.storage.listing import files_at, glob, path_at
+from export_pipeline.storage.listing import files_at, glob, path_at, row_files_at
 from export_pipeline.storage.locations import absolute, is_remote, join
 from export_pipeline.storage.overwriting import refuse_overwriting
 
@@ -25,6 +27,7 @@ __all__ = [
     "content_ids",
     "exists",
     "fetch",
+    "fetch_rows",
     "fetch_source",
     "files_at",
     "glob",
@@ -34,6 +37,8 @@ __all__ = [
     "read_bytes",
     "refuse_overwriting",
     "remove_tree",
+    "row_files_at",
+    "rows_in_copy",
     "upload",
     "write_bytes",
 ]

@@ -6,11 +6,18 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from export_pipeline.storage.backend import Advance, Missing, StorageError
-from export_pipeline.storage.listing import BucketPath, files_at, path_at, split_pattern
+from export_pipeline.storage.listing import (
+    BucketPath,
+    files_at,
+    path_at,
+    row_files_at,
+    split_pattern,
+)
 from export_pipeline.storage.local import DISK
 from export_pipeline.storage.locations import AnyLocation, absolute, is_remote, join
 from export_pipeline.storage.parallel import Transfer
 from export_pipeline.storage.schemes import backend_for
+from export_pipeline.transforms.samples.files import SampleFiles
 from export_pipeline.transforms.sources.detect import detect
 from export_pipeline.transforms.sources.source import Source
 
@@ -92,6 +99,20 @@ def fetch_source(location: AnyLocation, folder: Path) -> Source:
     if is_remote(location):
         source = detect(fetch(str(source.path), folder, source.files))
     return source.unpacked(folder)
+
+
+def fetch_rows(location: AnyLocation, folder: Path) -> SampleFiles:
+    """A file, a folder or a glob of rows, on this machine."""
+    files = row_files_at(location)
+    return rows_in_copy(location, map(str, files), fetch(location, folder, files))
+
+
+def rows_in_copy(location: AnyLocation, files: Iterable[str], copy: AnyLocation) -> SampleFiles:
+    """The `files` of a location, as they lie in a copy of it."""
+    old, new = absolute(location), absolute(copy)
+    end = len(os.path.commonprefix([old[::-1], new[::-1]]))  # noqa: RUF071
+    before, after = old[: len(old) - end], new[: len(new) - end]
+    return SampleFiles(copy, sorted(Path(after + file.removeprefix(before)) for file in files))
 
 
 def content_id(file: Path) -> str:

@@ -15,6 +15,7 @@ from wcmatch import fnmatch
 from export_pipeline.storage.backend import Backend, Entry, Missing
 from export_pipeline.storage.locations import AnyLocation, absolute, is_remote, split_url
 from export_pipeline.storage.schemes import backend_for
+from export_pipeline.transforms.samples.files import is_passed_over
 from export_pipeline.transforms.sources import checkpoint
 from export_pipeline.transforms.sources.source import files_under
 
@@ -138,6 +139,18 @@ def files_at(location: AnyLocation) -> list[Path]:
         start = index.name.removesuffix("index")
         found += [part for part in index.parent.iterdir() if part.name.startswith(start)]
     return sorted(set(files_under(*found)))
+
+
+def row_files_at(location: AnyLocation) -> list[Path]:
+    """`files_at`, without what is hidden in a folder, and without the markers that jobs leave."""
+    folder = f"{absolute(location)}/"
+
+    def inside(file: Path) -> str:
+        return str(file)[os.path.commonprefix([folder, f"{file}/"]).rfind("/") + 1 :]  # noqa: RUF071
+
+    if not (files := [file for file in files_at(location) if not is_passed_over(inside(file))]):
+        raise Missing(f"{location} holds no files of rows, and no images. Check the path.")
+    return files
 
 
 def split_pattern(pattern: str) -> tuple[str, list[str]]:

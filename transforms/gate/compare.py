@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from export_pipeline.transforms.gate.accuracy import Labelled
+from export_pipeline.transforms.gate.class_names import with_flips_left_to_scores
 from export_pipeline.transforms.gate.kinds import Producer, Producers
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.measures import Array
 from export_pipeline.transforms.gate.output import Output
 from export_pipeline.transforms.gate.profile import Profile
 from export_pipeline.transforms.gate.tally import Figure, Tally
+from export_pipeline.transforms.samples.files import IMAGES_SIGNATURE
 from export_pipeline.transforms.text import output_name
 
 if TYPE_CHECKING:
@@ -135,6 +137,8 @@ class Comparison:
             self._mismatches |= dict.fromkeys(mismatches, call.signature)
         else:
             self._labelled.add(call, wanted, got)
+            if call.signature == IMAGES_SIGNATURE:
+                got = with_flips_left_to_scores(wanted, got)
             for key, values in _by_output(call, wanted):
                 self._tallies[key].add(values, call.without_padding(got[key[1]]))
 

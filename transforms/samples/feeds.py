@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,9 @@ from numpy.typing import NDArray
 
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.samples import binding, cells
+from export_pipeline.transforms.samples.files import IMAGE_BYTES, SampleFiles
 from export_pipeline.transforms.samples.formats import open_table
+from export_pipeline.transforms.samples.images import FOLDER, IMAGE, ImageTable
 from export_pipeline.transforms.samples.label import Label
 from export_pipeline.transforms.samples.numbers import is_missing_number
 from export_pipeline.transforms.samples.records import RecordTable, serialized_example
@@ -36,6 +39,9 @@ def read_batches(
 
     `features` are those that the signature parses out of its tf.Example input, if it has one.
     """
+    if list(inputs) == [IMAGE_BYTES] and (pixels := _pixels_in(path, encoding)):
+        yield from _as_image_files(path, pixels, label, batch_size, encoding)
+        return
     table, feeder = open_feeder(path, inputs, label, features, encoding)
     if not feeder.by_row(table):
         yield feeder.whole(table)
@@ -52,6 +58,28 @@ def read_batches(
         raise table.no_rows()
     yield first
     yield from batches
+
+
+def _pixels_in(path: str | Path, encoding: str | None) -> Mapping[str, Any]:
+    """The notes on `serving_images`, if these rows hold no files and are for the model's own."""
+    if not (isinstance(path, SampleFiles) and "input" in path.images):
+        return {}
+    table = open_table(path, [IMAGE_BYTES, path.images["input"]], encoding)
+    has_files = isinstance(table, ImageTable) or find_column(IMAGE_BYTES, table.columns)
+    return {} if has_files else path.images
+
+
+def _as_image_files(
+    path: str | Path, notes: Mapping[str, Any], label: str | None, size: int, encoding: str | None
+) -> Iterator[Batch]:
+    from export_pipeline.transforms.samples.pixels import Recipe, layout_of
+
+    spec = InputSpec(np.dtype(notes["dtype"]), notes["shape"] and tuple(notes["shape"]))
+    layout, recipe = layout_of(spec), Recipe.of(notes)
+    assert layout
+    for batch in read_batches(path, {notes["input"]: spec}, label, None, size, encoding):
+        (pixels,) = batch.inputs.values()
+        yield replace(batch, inputs={IMAGE_BYTES: recipe.files(pixels, layout)})
 
 
 def open_feeder(
@@ -93,10 +121,16 @@ class Feeder:
             raise ExportError(str(binding.mismatch(table, "label", [label], list(inputs))))
         self._bound: Mapping[str, str | list[str]] = {}
         self._example_input = self._input_for_examples(table)
-        if not self._example_input:
+        self._images: Mapping[str, Any] | None = None
+        self._classes = (
+            table.classes if isinstance(table, ImageTable) and self._label == FOLDER else {}
+        )
+        if isinstance(table, ImageTable) and len(inputs) == 1 and not self._example_input:
+            self._images, self._bound = table.location.images, dict.fromkeys(inputs, IMAGE)
+        elif not self._example_input:
             slices = label.slices if isinstance(label, Label) else ()
             self._bound = binding.columns_for_inputs(table, inputs, self._label, slices)
-        elif not isinstance(table, RecordTable):
+        elif not isinstance(table.first, RecordTable):
             self._bound = binding.columns_for_features(table, self._features)
         named = [[column] if isinstance(column, str) else column for column in self._bound.values()]
         self.columns = list(dict.fromkeys(itertools.chain(*named, filter(None, [self._label]))))
@@ -108,7 +142,7 @@ class Feeder:
             return None
         (name,) = self._inputs
         has_column = find_column(name, table.columns) is not None
-        if isinstance(table, RecordTable):
+        if isinstance(table.first, RecordTable):
             return name if self._features or not has_column else None
         ready = (has_column and name not in self._features) or list(table.columns) == [UNNAMED]
         return name if self._features and not ready else None
@@ -171,6 +205,10 @@ class Feeder:
 
     def _array(self, value: Any, name: str) -> NDArray[Any]:
         dtype, column = self._inputs[name].dtype, self._bound.get(name, UNNAMED)
+        if self._images is not None:
+            from export_pipeline.transforms.samples.pixels import Recipe  # It needs TensorFlow.
+
+            value = Recipe.of(self._images).row(value, self._inputs[name])
         if isinstance(column, str):
             return cells.to_array(value, dtype, self._notations.get(column))
         if self._notations:
@@ -209,6 +247,8 @@ class Feeder:
         dtype = _FLOAT if notation and notation.only_numbers else _TEXT
         if cells.is_missing(value, dtype, notation):
             raise BadValue(f"the label {self._label!r} is missing. Fill it in, or drop the row")
+        if self._classes:
+            return self._classes[value]
         # An array's type was chosen; text and JSON only spell a label, which may be a number.
         if isinstance(value, np.generic | np.ndarray) or not isinstance(value, str | float):
             return value

@@ -1,15 +1,19 @@
 """Tells the formats apart: binary ones by their content, text by its suffix."""
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from export_pipeline.transforms.checkpoint.lfs import refuse_lfs_pointer
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.samples.delimited import DelimitedTable
+from export_pipeline.transforms.samples.files import SampleFiles
+from export_pipeline.transforms.samples.images import ImageTable, are_images
 from export_pipeline.transforms.samples.json_rows import JsonLinesTable, JsonTable
 from export_pipeline.transforms.samples.npz import NpzTable
 from export_pipeline.transforms.samples.records import RecordTable, starts_a_record
+from export_pipeline.transforms.samples.shards import ShardTable
 from export_pipeline.transforms.samples.table import (
     UNNAMED,
     Row,
@@ -34,12 +38,20 @@ class LinesTable(Table):
 
 
 def open_table(path: str | Path, wanted: Sequence[str] = (), encoding: str | None = None) -> Table:
-    """Opens a file of any known format. `wanted` columns help to find a header below a title."""
-    path = Path(path)
-    with open_bytes(path, gzipped=False) as stream:
+    """Opens rows of any known format. `wanted` columns help to find a header below a title."""
+    location = path if isinstance(path, SampleFiles) else SampleFiles(path)
+    if are_images(location.files):
+        return ImageTable(location)
+    if len(location.files) > 1:
+        return ShardTable(location, lambda shard: _open_file(shard, wanted, encoding))
+    return _open_file(location.files[0], wanted, encoding)
+
+
+def _open_file(path: Path, wanted: Sequence[str], encoding: str | None) -> Table:
+    with open_bytes(path, packed=False) as stream:
         start = stream.read(64)
     if starts_a_record(start):
-        return RecordTable(path, gzipped=False)
+        return RecordTable(path, packed=False)
     if start.startswith((b"PK\x03\x04", b"PK\x05\x06", b"\x93NUMPY")):
         return NpzTable(path, zipped=start.startswith(b"PK"))
     if start.startswith(b"PAR1") and path.suffix.lower() not in (".csv", ".tsv", ".txt"):
@@ -50,14 +62,14 @@ def open_table(path: str | Path, wanted: Sequence[str] = (), encoding: str | Non
     with open_bytes(path) as stream:
         start = stream.read(64)
     if starts_a_record(start):
-        return RecordTable(path, gzipped=True)
+        return RecordTable(path, packed=True)
     if not start:
         raise LinesTable(path).no_rows()
     return _text_table(path, wanted, encoding)
 
 
 def _text_table(path: Path, wanted: Sequence[str], encoding: str | None) -> Table:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix.partition("-")[0]
+    suffix = Path(re.sub(r"\.(gz|zlib|zz)$", "", path.name.lower())).suffix.partition("-")[0]
     if suffix in (".csv", ".tsv", ".tab"):
         return DelimitedTable(path, wanted, encoding)
     if suffix in (".jsonl", ".ndjson"):

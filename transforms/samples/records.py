@@ -40,9 +40,9 @@ class RecordTable(Table):
     unit = "record"
     rows_name_columns = omits_missing = True
 
-    def __init__(self, path: Path, gzipped: bool) -> None:
+    def __init__(self, path: Path, packed: bool) -> None:
         super().__init__(path)
-        self._gzipped = gzipped
+        self._packed = packed
         examples = map(_features, itertools.islice(self._records(), PEEKED_ROWS))
         self.columns = sorted({name for features in examples for name in features or ()})
 
@@ -55,7 +55,7 @@ class RecordTable(Table):
                 yield Row(number, values, record=record)
 
     def _records(self) -> Iterator[bytes]:
-        with open_bytes(self.path, self._gzipped) as stream:
+        with open_bytes(self.path, self._packed) as stream:
             for number in itertools.count(1):
                 if not (header := stream.read(_HEADER.size)):
                     return

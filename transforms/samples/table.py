@@ -19,6 +19,7 @@ MAX_WHOLE_BYTES = 512 << 20
 """For what cannot be streamed, and for what is packed tighter than real data ever is."""
 MAX_EXPANSION = 200
 PEEKED_ROWS = 200
+_PEEKED_BYTES = 4096
 UNNAMED = ""
 """The column of a file that holds bare values, such as lines of text."""
 
@@ -51,6 +52,16 @@ class Table(abc.ABC):
         self.path, self.encoding = path, encoding
         self.notations: dict[str, Notation] = {}
         """How each column writes its numbers, in a format whose values are all text."""
+
+    @property
+    def location(self) -> str | Path:
+        """What opens it again."""
+        return self.path
+
+    @property
+    def first(self) -> "Table":
+        """Itself, or its first shard."""
+        return self
 
     @abc.abstractmethod
     def rows(self, columns: Sequence[str]) -> Iterator[Row]:
@@ -127,16 +138,56 @@ class _Gunzipped(gzip.GzipFile):
         return super().readinto(buffer)
 
 
+class _Inflated(io.RawIOBase):
+    """What TensorFlow calls ZLIB."""
+
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self._path, self._file, self._zlib = path, file, zlib.decompressobj()
+        self._packed, self._expanded = path.stat().st_size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        refuse_bomb(self._path, self._expanded, self._packed)
+        while True:
+            packed = (
+                self._zlib.unused_data or self._zlib.unconsumed_tail or self._file.read(1 << 16)
+            )
+            if self._zlib.eof:
+                if not packed:
+                    return 0
+                self._zlib = zlib.decompressobj()  # Files that were joined.
+            if data := self._zlib.decompress(packed, len(buffer)):
+                buffer[: len(data)] = data
+                self._expanded += len(data)
+                return len(data)
+            if not (packed or self._zlib.eof):
+                raise EOFError("it ends too soon")
+
+
+def _is_zlib(start: bytes) -> bool:
+    """One of its marks is `x^`, with which a text may start too."""
+    if not start.startswith(b"x^"):
+        return start.startswith((b"x\x01", b"x\x9c", b"x\xda"))
+    with contextlib.suppress(zlib.error):
+        (trial := zlib.decompressobj()).decompress(start)
+        return trial.eof or len(start) >= _PEEKED_BYTES
+    return False
+
+
 @contextlib.contextmanager
-def open_bytes(path: Path, gzipped: bool | None = None) -> Iterator[BinaryIO]:
-    """Opens a file, through gzip if it needs it, and explains failures to read it."""
+def open_bytes(path: Path, packed: bool = True) -> Iterator[BinaryIO]:
+    """Opens a file, through gzip or zlib if it may be `packed` and is, and explains failures."""
     try:
         with path.open("rb") as file:
-            if not (file.peek(3).startswith(b"\x1f\x8b\x08") if gzipped is None else gzipped):
+            start = file.peek(_PEEKED_BYTES) if packed else b""
+            if not ((is_gzip := start.startswith(b"\x1f\x8b\x08")) or _is_zlib(start)):
                 yield file
                 return
-        with io.BufferedReader(_Gunzipped(path), 1 << 20) as unpacked:
-            yield unpacked
+            raw: Any = _Gunzipped(path) if is_gzip else _Inflated(path, file)
+            with io.BufferedReader(raw, 1 << 20) as unpacked:
+                yield unpacked
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
         raise ExportError(f"{path} cannot be read: {cause}.") from error

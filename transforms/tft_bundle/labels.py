@@ -69,7 +69,7 @@ def _labels(transform: Transform, output: str, table: Table) -> Iterator[Any]:
     needs, apply = transform.needs([output]), transform.pruned([output])
     features = {name: _feature(transform, name) for name in needs}
     parsers = {name: raw.RawFeature(name, transform.inputs[name]) for name in needs}
-    for batch in read_batches(table.path, _EXAMPLES, None, features, 256, table.encoding):
+    for batch in read_batches(table.location, _EXAMPLES, None, features, 256, table.encoding):
         try:
             labels = apply(raw.from_examples(parsers, batch.inputs[EXAMPLES_INPUT]))[output].numpy()
         except tf.errors.OpError as error:
