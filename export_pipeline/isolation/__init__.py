@@ -1,6 +1,7 @@
 """Runs TensorFlow and users' code in child processes, so that a crash costs one call.
 
-Children are forked from a server that has imported TensorFlow and has never run an op.
+Children are forked from a server that has imported TensorFlow and has never run an op. On macOS
+each then starts a new Python, and imports TensorFlow itself.
 """
 
 import lazy_loader

@@ -91,7 +91,8 @@ class _Child:
     def call(self, request: Request, timeout: float | None) -> Any:
         self._pid = self._hear_from_server()
         self._running = True
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(EOFError, OSError):
+            self._channel.recv_bytes()  # Its time starts once it has done its imports.
             self._channel.send(request)
         in_time = self._follow(math.inf if timeout is None else time.monotonic() + timeout)
         if not in_time:

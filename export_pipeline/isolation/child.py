@@ -119,6 +119,7 @@ class _Caller:
         self._next_report = 0.0
 
     def request(self) -> Request:
+        self._channel.send_bytes(b"ready")
         return self._channel.recv()
 
     def send(self, message: bytes) -> None:

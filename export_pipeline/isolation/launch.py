@@ -9,16 +9,13 @@ import sys
 import tempfile
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 
 from export_pipeline.isolation import debugging, keras_choice
+from export_pipeline.isolation.server import python_command
 from export_pipeline.transforms.errors import ExportError
 
-# With -P, a `random.py` in the working directory cannot stand in for the real one.
-_START = (
-    "import sys; sys.path.append(sys.argv.pop(1));"
-    "from export_pipeline.isolation.server import main; main()"
-)
+# On macOS, a fork without exec crashes in proxy look-ups and in Objective-C's initialisers.
+_MUST_EXEC = sys.platform == "darwin"
 
 
 class ForkServer:
@@ -28,11 +25,11 @@ class ForkServer:
         self._control, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._owner = os.getpid()
-        home = Path(__file__).parents[2]
+        entry = "serve_by_exec" if _MUST_EXEC else "serve"
         quiet = {} if debugging.enabled() else {"TF_CPP_MIN_LOG_LEVEL": "2"}
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, home, str(theirs.fileno()), *preload],
+                python_command(entry, [theirs.fileno()], preload),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,

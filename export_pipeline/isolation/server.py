@@ -12,18 +12,50 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import NoReturn
 
 from export_pipeline.isolation import child
 
 
-def main() -> NoReturn:
-    control = socket.socket(fileno=int(sys.argv[1]))
+def python_command(entry: str, descriptors: Sequence[int], preload: Sequence[str]) -> list[str]:
+    """The command that calls a function of this module in a new Python."""
+    start = (
+        "import sys; sys.path.append(sys.argv.pop());"
+        f"import {__name__} as server; server.{entry}({list(descriptors)}, {list(preload)})"
+    )
+    # With -P, a `random.py` in the working directory cannot stand in for the real one.
+    return [sys.executable, "-P", "-c", start, str(Path(__file__).parents[2])]
+
+
+def serve(descriptors: Sequence[int], preload: Sequence[str]) -> NoReturn:
+    """Children share what the server has imported."""
+    _preload(preload)
+    _serve(descriptors[0], child.main)
+
+
+def serve_by_exec(descriptors: Sequence[int], preload: Sequence[str]) -> NoReturn:
+    """The server imports nothing, and each child replaces itself with a new Python."""
+
+    def start(*for_child: int) -> NoReturn:
+        for descriptor in for_child:
+            os.set_inheritable(descriptor, True)
+        os.execv(sys.executable, python_command("be_child", for_child, preload))
+
+    _serve(descriptors[0], start)
+
+
+def be_child(descriptors: Sequence[int], preload: Sequence[str]) -> NoReturn:
+    _preload(preload)
+    child.main(*descriptors)
+
+
+def _serve(descriptor: int, start_child: Callable[..., NoReturn]) -> NoReturn:
+    control = socket.socket(fileno=descriptor)
     control.set_inheritable(False)
-    _preload(sys.argv[2:])
-    del sys.argv[1:]
-    server = _Server(control)
+    server = _Server(control, start_child)
     try:
         with contextlib.suppress(ConnectionError):  # The caller has died.
             control.sendall(b"R")
@@ -33,7 +65,7 @@ def main() -> NoReturn:
     os._exit(0)
 
 
-def _preload(modules: list[str]) -> None:
+def _preload(modules: Sequence[str]) -> None:
     gc.disable()  # Nearly all that an import makes lives on, so collecting is wasted time.
     for name in modules:
         # The child that needs the module meets the same error, and can report it.
@@ -44,8 +76,8 @@ def _preload(modules: list[str]) -> None:
 
 
 class _Server:
-    def __init__(self, control: socket.socket) -> None:
-        self._control = control
+    def __init__(self, control: socket.socket, start_child: Callable[..., NoReturn]) -> None:
+        self._control, self._start_child = control, start_child
         self._lifelines: dict[int, Connection] = {}
         self._killed: set[int] = set()
         self._signals, self._wakeup = socket.socketpair()
@@ -84,7 +116,7 @@ class _Server:
         if pid == 0:
             try:
                 self._leave_behind(line)
-                child.main(*for_child)
+                self._start_child(*for_child)
             finally:
                 os._exit(1)
         with contextlib.suppress(OSError):  # Both sides do this, as either may run first.

@@ -48,6 +48,14 @@ def surroundings():
     return os.environ.get("SET_LATE"), str(Path.cwd())
 
 
+def lineage(module):
+    """A fork has its parent's command line. An exec gives it another."""
+    import psutil
+
+    me = psutil.Process()
+    return "fork" if me.cmdline() == me.parent().cmdline() else "exec", module in sys.modules
+
+
 def draw():
     import numpy as np
 

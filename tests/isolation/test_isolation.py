@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from export_pipeline.isolation import ChildDied, ChildTimedOut, run_in_child
+from export_pipeline.isolation import ChildDied, ChildTimedOut, launch, run_in_child
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.progress import listening
 from tests.processes import is_gone, wait_for
@@ -96,6 +96,19 @@ def test_nothing_outlives_a_caller_that_is_killed(tmp_path):
         finally:
             caller.kill()
     wait_for(lambda: all(is_gone(int(pid)) for pid in file.read_text().split()))
+
+
+def test_on_macos_a_child_is_a_new_python_whose_imports_take_none_of_its_time(
+    monkeypatch, tmp_path
+):
+    (tmp_path / "slow_to_import.py").write_text("import time; time.sleep(3)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr(launch, "_MUST_EXEC", True)
+    monkeypatch.setattr(launch, "_server", launch.ForkServer(["slow_to_import"]))
+    try:
+        assert run_in_child(f"{TASKS}:lineage", "slow_to_import", timeout=2.5) == ("exec", True)
+    finally:
+        launch.stop_children()
 
 
 def test_the_choice_that_tf_transform_made_here_does_not_reach_a_child(monkeypatch):
