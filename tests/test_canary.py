@@ -12,10 +12,12 @@ import tensorflow as tf
 
 from export_pipeline.versions.serving_entries import ServingEntries
 from tests.cli import EXECUTABLE, environment
+from tests.platforms import needs_tf_transform
 
 
 @pytest.mark.slow
 def test_from_raw_rows_to_a_promoted_canary(tmp_path):
+    needs_tf_transform()
     shutil.copytree(Path(__file__).parents[1] / "configs", tmp_path / "configs")
     path = os.pathsep.join([str(Path(EXECUTABLE).parent), os.environ["PATH"]])
 

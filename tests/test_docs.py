@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli import EXECUTABLE, command, environment
+from tests.platforms import needs_tf_transform
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "BUILD.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,6 +40,8 @@ def test_links_lead_somewhere(page):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", COMMANDS)
 def test_commands_run(page, checkout):
+    if re.search("preprocess|canary/run", "".join(COMMANDS[page])):
+        needs_tf_transform()
     path = os.pathsep.join([str(Path(EXECUTABLE).parent), os.environ["PATH"]])
     script = ["bash", "-e", "-c", "".join(COMMANDS[page])]
     done = subprocess.run(
@@ -50,6 +53,8 @@ def test_commands_run(page, checkout):
 @pytest.mark.slow
 @pytest.mark.parametrize("config", sorted(path.name for path in ROOT.glob("configs/*.yaml")))
 def test_configs_publish(config, checkout):
+    if "preprocess:" in (checkout / "configs" / config).read_text():
+        needs_tf_transform()
     done = command("run", f"configs/{config}", "--json", cwd=checkout, env={"HF_HUB_OFFLINE": "1"})
     if "LocalEntryNotFoundError" in done.stdout and not os.environ.get("CI"):
         pytest.skip(f"Run configs/{config} once to download its model: tests stay offline.")

@@ -1,5 +1,6 @@
 """Sees to it that every export's transform is analysed, once, ahead of the exports."""
 
+import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -68,6 +69,7 @@ class _Analyst:
     def analyse(self, export: Settings, timeout: float | None, stores: Sequence[str]) -> Analysed:
         assert export.preprocess
         try:
+            _require_tf_transform()
             cached = CachedAnalysis(
                 self.output,
                 export.preprocess,
@@ -106,6 +108,16 @@ class _Analyst:
                 import_path=self.import_path,
             )
             return cached.keep(*made)
+
+
+def _require_tf_transform() -> None:
+    if not all(map(importlib.util.find_spec, ("tensorflow_transform", "tfx_bsl"))):
+        raise ExportError(
+            "`preprocess.fn` needs tf.Transform, which is not installed here. It comes with "
+            "export-pipeline on x86-64 Linux and arm64 macOS, as its tfx-bsl is built for no other "
+            "platform. Export the transform alone on one of those, and name that version in "
+            "`preprocess: {from: …}`, which works everywhere."
+        )
 
 
 def _live_types(model_dirs: Sequence[str]) -> dict[str, str]:

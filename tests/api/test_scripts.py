@@ -8,6 +8,7 @@ import pytest
 
 from export_pipeline import Refused, export, run
 from tests.pipeline.project import answer, write
+from tests.platforms import needs_tf_transform
 
 MODEL = """
 import tensorflow as tf
@@ -80,6 +81,8 @@ def test_a_builder_from_the_script_is_traced_there(project, arguments):
     ],
 )
 def test_no_child_runs_the_script(project, arguments):
+    if "preprocess" in arguments:
+        needs_tf_transform()
     with pytest.raises(ValueError, match=r"would run \S+train.py again"):
         script(project, f"export_pipeline.export({arguments})")
     assert not (project / "m").exists()

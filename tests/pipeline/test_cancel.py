@@ -12,6 +12,7 @@ from apache_beam.portability.api import beam_job_api_pb2_grpc as services
 from export_pipeline import run
 from export_pipeline.predict.launch import PredictRequest, predict_file
 from tests.pipeline.project import save_scale, write
+from tests.platforms import needs_tf_transform
 
 pytestmark = pytest.mark.slow
 
@@ -56,6 +57,8 @@ class Jobs(services.JobServiceServicer):
 
 @pytest.mark.parametrize("work", ["export", "analysis", "predict"])
 def test_ctrl_c_cancels_the_remote_job(tmp_path, work):
+    if work == "analysis":
+        needs_tf_transform()
     saved = save_scale(write(tmp_path, FILES) / "saved", 2.0)
     jobs, server = Jobs(), grpc.server(concurrent.futures.ThreadPoolExecutor(8))
     services.add_JobServiceServicer_to_server(jobs, server)

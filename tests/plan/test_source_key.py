@@ -14,6 +14,7 @@ from export_pipeline.reads.sealing import unsealed
 from export_pipeline.tft_analysis.cache import CachedAnalysis
 from export_pipeline.versions import Hold, VersionStore
 from tests.pipeline.project import READER_FILES, write
+from tests.platforms import needs_tf_transform
 
 # Planning only hashes these, so each holds its own name.
 STAND_INS = """
@@ -93,6 +94,7 @@ def test_a_stored_hold_on_files(is_held, name):
 
 
 def test_a_stored_hold_on_an_analysis(is_held, project):
+    needs_tf_transform()
     paths = {"fn": f"{project}/prepare.py:prepare", "data": f"{project}/rows.csv"}
     given = paths | {"schema": {"b": "string", "a": "float32"}}
     cached = CachedAnalysis(str(project / "out/m"), Preprocess(**given), ())

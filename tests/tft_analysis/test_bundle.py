@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import tempfile
 import textwrap
 from dataclasses import replace
@@ -30,6 +31,7 @@ from export_pipeline.transforms.tft_bundle import labels
 from export_pipeline.transforms.tft_bundle.transform import Transform
 from export_pipeline.versions import VersionStore
 from tests.pipeline.project import holders, write
+from tests.platforms import needs_tf_transform
 
 MASSES = np.array([2.5, 4.0, np.nan, 1.0, 8.5, 3.0, 6.0, 7.0])
 ISLANDS = ["a", "b", "a", "c", "a", "b", "a", "b"]
@@ -80,6 +82,7 @@ FILES = {
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     """Exported, and then moved, with the analysis deleted from the copy that is served."""
+    needs_tf_transform()
     folder = tmp_path_factory.mktemp("project")
     for name, text in FILES.items():
         (folder / name).write_text(textwrap.dedent(text))
@@ -199,6 +202,17 @@ def test_empty_data_fails_only_the_exports_that_use_it(project, tmp_path):
 
     assert "none.csv is empty" in str(empty.error)
     assert other.error is None
+
+
+def test_without_tf_transform_only_the_exports_that_analyse_fail(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tfx_bsl", None)
+    exports = [{"preprocess": {"fn": "f.py:f", "data": "rows.csv"}}, {"preprocess": {"from": "t"}}]
+    settings = [settings_from(keys | {"name": "m"}, tmp_path) for keys in exports]
+
+    analysing, reusing = analyse_all(settings, str(tmp_path), dry_run=True)
+
+    assert "needs tf.Transform, which is not installed here" in str(analysing.error)
+    assert reusing.error is None
 
 
 def echo(**inputs):
@@ -374,6 +388,7 @@ def test_no_folder_of_ours_is_in_a_version(project):
 
 
 def test_data_that_is_rewritten_meanwhile_is_not_kept(tmp_path):
+    needs_tf_transform()
     write(tmp_path, {"f.py": "", "rows.csv": "x\n1\n", "made/file": ""})
     given = {"name": "m", "preprocess": {"fn": "f.py:f", "data": "rows.csv"}}
     cached = CachedAnalysis(str(tmp_path), settings_from(given, tmp_path).preprocess, ())

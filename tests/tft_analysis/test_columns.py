@@ -9,6 +9,11 @@ import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 
+from tests.platforms import HAS_TF_TRANSFORM, NO_TF_TRANSFORM
+
+if not HAS_TF_TRANSFORM:
+    pytest.skip(NO_TF_TRANSFORM, allow_module_level=True)
+
 from export_pipeline.config.fields import FunctionName
 from export_pipeline.reads.watch import Watch
 from export_pipeline.tft_analysis import schemas

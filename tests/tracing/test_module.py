@@ -10,6 +10,7 @@ import tensorflow as tf
 from export_pipeline.transforms import trace_and_update_module
 from export_pipeline.transforms.compat import tf_private
 from export_pipeline.transforms.errors import ExportError
+from tests.platforms import needs_tf_transform
 from tests.tracing import cases
 from tests.tracing.answers import assert_answers
 from tests.tracing.cases import S, X, serving
@@ -122,6 +123,7 @@ def test_state_that_the_module_itself_tracks_is_saved_too(tmp_path):
 
 @pytest.mark.parametrize("state", [{}, {"current_state": None}], ids=["new", "after an analysis"])
 def test_make_and_track_object_is_honoured(tmp_path, monkeypatch, state):
+    needs_tf_transform()
     import tensorflow_transform as tft
 
     local = threading.local()
