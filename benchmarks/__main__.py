@@ -7,7 +7,7 @@ import sys
 
 from benchmarks.measuring import processor
 
-NAMES = ("streaming", "precision", "quantize", "fleet", "startup", "preprocess")
+NAMES = ("streaming", "precision", "auto", "quantize", "gate", "fleet", "startup", "preprocess")
 
 
 def main() -> int:
@@ -20,7 +20,9 @@ def main() -> int:
     for name in options.only:
         print(f"\n## {name}", flush=True)
         data = (
-            ["--sst2", options.sst2] if options.sst2 and name in ("precision", "quantize") else []
+            ["--sst2", options.sst2]
+            if options.sst2 and name in ("precision", "auto", "quantize")
+            else []
         )
         command = [sys.executable, "-m", f"benchmarks.{name}", *data]
         if subprocess.run(command, env=os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3"}).returncode:

@@ -1,15 +1,20 @@
 """What the benchmarks share: the processor, fresh processes, timing, and verdicts."""
 
+import contextlib
 import multiprocessing
 import os
 import platform
 import re
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
+
+import psutil
 
 T = TypeVar("T")
 EXECUTABLE = str(Path(sys.executable).with_name("export-pipeline"))
@@ -37,6 +42,24 @@ def seconds_of(work: Callable[[], object]) -> float:
     started = time.perf_counter()
     work()
     return time.perf_counter() - started
+
+
+def run_command(arguments: list[str], folder: str) -> tuple[float, int]:
+    """Seconds, and the most bytes that any one process of the command held."""
+    started, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile("w+") as log:
+        command = psutil.Popen(
+            [EXECUTABLE, *arguments], cwd=folder, stdout=log, stderr=subprocess.STDOUT
+        )
+        while command.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                family = [command, *command.children(recursive=True)]
+                peak = max(peak, *(process.memory_info().rss for process in family))
+            time.sleep(0.5)
+        if command.returncode:
+            log.seek(0)
+            raise RuntimeError(f"{arguments} exited with {command.returncode}:\n{log.read()}")
+    return time.perf_counter() - started, peak
 
 
 def memory_megabytes(field: str = "VmRSS") -> float:

@@ -1,18 +1,13 @@
 """The analysis and `predict` on ten times the rows: time, and peak memory."""
 
 import argparse
-import contextlib
 import random
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import psutil
-
-from benchmarks.measuring import EXECUTABLE, judge
+from benchmarks.measuring import judge, run_command
 
 TIME_GOAL, MEMORY_GOAL = 10.0, 1.2
 
@@ -61,7 +56,7 @@ def _measure(rows: int) -> dict[str, tuple[float, int]]:
         Path(folder, "sales.py").write_text(_FUNCTION)
         Path(folder, "config.yaml").write_text(_CONFIG)
         _write_sales(Path(folder, "sales.csv"), rows)
-        return {name: _run(arguments, folder) for name, arguments in _COMMANDS.items()}
+        return {name: run_command(arguments, folder) for name, arguments in _COMMANDS.items()}
 
 
 def _write_sales(path: Path, rows: int) -> None:
@@ -71,24 +66,6 @@ def _write_sales(path: Path, rows: int) -> None:
         for _ in range(rows):
             amount = "NA" if draw.random() < 0.01 else f"{draw.lognormvariate(3, 1):.2f}"
             file.write(f"{amount},shop-{draw.randrange(1000)},{draw.randint(1, 20)}\n")
-
-
-def _run(arguments: list[str], folder: str) -> tuple[float, int]:
-    """Seconds, and the most bytes that any one process of the command held."""
-    started, peak = time.perf_counter(), 0
-    with tempfile.TemporaryFile("w+") as log:
-        command = psutil.Popen(
-            [EXECUTABLE, *arguments], cwd=folder, stdout=log, stderr=subprocess.STDOUT
-        )
-        while command.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                family = [command, *command.children(recursive=True)]
-                peak = max(peak, *(process.memory_info().rss for process in family))
-            time.sleep(0.5)
-        if command.returncode:
-            log.seek(0)
-            raise RuntimeError(f"{arguments} exited with {command.returncode}:\n{log.read()}")
-    return time.perf_counter() - started, peak
 
 
 if __name__ == "__main__":
