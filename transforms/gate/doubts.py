@@ -52,7 +52,8 @@ def shifted_doubts(
     """Judges made-up inputs at other sizes and offsets, where the rounding may no longer cancel."""
     shifts = list(dict.fromkeys(call.shift for call in calls))
     for (signature, name), output in reference.outputs.items():
-        if output.loose or output.kind == "ranking" or output.profile.dtype.kind == "c":
+        is_measurable = output.kind != "ranking" and output.profile.dtype.kind != "c"
+        if signature not in reference.made_up or output.loose or not is_measurable:
             continue
         asked = zip(reference.calls, reference.answers, reference.answers, strict=True)
         plain = _rows([one for one in asked if one[0].signature == signature], name)[0]

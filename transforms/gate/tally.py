@@ -82,7 +82,7 @@ class Tally:
         applied = [*main, *(one for one in further if one.setting not in output.loose)]
         failures = list(self._difference.faults()) if self._difference else []
         excess = np.inf if failures else max((one.excess for one in applied), default=0.0)
-        for setting in ("max_error", "min_agreement"):
+        for setting in () if failures else ("max_error", "min_agreement"):  # None would pass.
             if failed := [one for one in applied if one.setting == setting and one.excess > 1]:
                 failures.append(self._complaint(failed, is_main=failed[-1] in main))
         agreement = self._decisions.agreement if self._decisions else None

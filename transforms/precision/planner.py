@@ -14,7 +14,6 @@ from export_pipeline.transforms.checkpoint.encoding import (
     encoding_for,
     stored_bytes,
 )
-from export_pipeline.transforms.checkpoint.names import object_path
 from export_pipeline.transforms.checkpoint.patterns import Patterns
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.graph.alternatives import swappable_functions
@@ -57,7 +56,7 @@ class PrecisionPlanner:
             plans |= self._narrow_in_memory([plans[key] for key in group], mixed)
         tensors = list(plans.values())
         ops = mixed.plan_ops(tensors, self._usages, self._biases()) if mixed else []
-        warnings = list(self._warnings(tensors)) if wanted.is_narrow else []
+        warnings = list(self._warnings()) if wanted.is_narrow else []
         return Plan(precision, self.source_precision, tensors, dropped, ops, warnings)
 
     @functools.cached_property
@@ -226,9 +225,6 @@ class PrecisionPlanner:
         tensors = checkpoint.tensors.items() if checkpoint else ()
         return {key: tensor.stored_bytes for key, tensor in tensors if key not in needed}
 
-    def _warnings(self, tensors: list[TensorPlan]) -> Iterator[str]:
+    def _warnings(self) -> Iterator[str]:
         for pattern in self.keep.unused():
             yield f"keep_float32 has {pattern!r}, which matches no weight or op."
-        for tensor in tensors:
-            if not math.isfinite(self._peaks.get(tensor.key, 0)):
-                yield f"{object_path(tensor.key)} holds NaN or infinity, and was left as it is."

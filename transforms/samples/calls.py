@@ -16,7 +16,7 @@ from export_pipeline.transforms.runtime.loaders import LoaderError, TimedOut
 from export_pipeline.transforms.runtime.runner import ModelRunner, Outcome
 from export_pipeline.transforms.samples.feeds import read_batches
 from export_pipeline.transforms.samples.generated.examples import example_features
-from export_pipeline.transforms.samples.generated.generate import Requests, accepted_requests
+from export_pipeline.transforms.samples.generated.generate import Requests, generate
 from export_pipeline.transforms.samples.generated.usage import InputUsages
 from export_pipeline.transforms.samples.specs import Batch, InputSpec, NamesMismatch
 from export_pipeline.transforms.savedmodel.endpoints import Arrays, Endpoint, endpoints
@@ -143,7 +143,7 @@ class _CallPlanner:
         complaints = []
         for probe in probes:
             try:
-                requests = accepted_requests(self._usages, inputs, _asking(probe, signature))
+                requests = generate(self._usages, inputs, _asking(probe, signature))
             except LoaderError as error:
                 complaints.append(str(error))
                 if isinstance(error, TimedOut):

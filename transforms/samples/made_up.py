@@ -26,7 +26,7 @@ def made_up_requests(
     ask, usages = functools.partial(_outcome, served, signature), InputUsages(model)
     for shaped in _shapings(inputs, like):
         try:
-            yield generate(usages, shaped, ask)[0]
+            yield generate(usages, shaped, ask).plain()[0]
         except TimedOut:
             return
         except LoaderError:

@@ -76,7 +76,7 @@ class Requests:
             yield from ((shift, request) for request in itertools.islice(requests, calls))
 
 
-def accepted_requests(
+def generate(
     usages: InputUsages,
     inputs: Mapping[str, Endpoint],
     ask: Callable[[Arrays], Arrays | LoaderError],
@@ -84,14 +84,6 @@ def accepted_requests(
     """Requests that `ask` answers, if possible without NaNs. Raises its first complaint if none."""
     maker = _Maker(usages, inputs)
     return Requests(maker, _Search(maker, ask).run())
-
-
-def generate(
-    usages: InputUsages,
-    inputs: Mapping[str, Endpoint],
-    ask: Callable[[Arrays], Arrays | LoaderError],
-) -> list[Arrays]:
-    return accepted_requests(usages, inputs, ask).plain()
 
 
 class _Maker:
