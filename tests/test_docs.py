@@ -1,9 +1,11 @@
 """The manual's commands and the example configs run as they stand."""
 
 import os
+import platform
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,11 +15,15 @@ from tests.platforms import needs_tf_transform
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "BUILD.md", *sorted((ROOT / "docs").glob("*.md"))]
-COMMANDS = {
-    page.name: blocks
-    for page in PAGES
-    if (blocks := re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
-}
+
+
+def blocks(page, language):
+    return "".join(re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text()))
+
+
+def without_figures(text):
+    """Decimals, and so the widths of columns, vary with the processor."""
+    return re.sub(" +", " ", re.sub(r"\d+\.\d+", "#", text))
 
 
 @pytest.fixture
@@ -38,16 +44,29 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", COMMANDS)
-def test_commands_run(page, checkout):
-    if re.search("preprocess|canary/run", "".join(COMMANDS[page])):
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "sh")], ids=lambda page: page.name)
+def test_commands_run_and_print_what_is_shown(page, checkout):
+    script = blocks(page, "sh")
+    if re.search("preprocess|canary/run", script):
         needs_tf_transform()
+    if "mixed_int8" in script and (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        pytest.skip("The int8 kernels are only in x86-64 Linux builds.")
     path = os.pathsep.join([str(Path(EXECUTABLE).parent), os.environ["PATH"]])
-    script = ["bash", "-e", "-c", "".join(COMMANDS[page])]
+
     done = subprocess.run(
-        script, cwd=checkout, env=environment(PATH=path), capture_output=True, text=True
+        ["bash", "-e", "-c", script],
+        cwd=checkout,
+        env=environment(PATH=path),
+        capture_output=True,
+        text=True,
     )
+
     assert done.returncode == 0, done.stderr
+    printed = without_figures(done.stdout)
+    for line in without_figures(blocks(page, "text")).splitlines():
+        if not line.startswith(" latency"):  # A busy host hides it.
+            _, found, printed = printed.partition(line.removesuffix("…"))
+            assert found, f"{line!r} is not in its place in:\n{done.stdout}"
 
 
 @pytest.mark.slow
