@@ -154,6 +154,8 @@ def test_resizing(resize, wanted, shape):
         ("a.txt", "1: sea lion\n0: cat\n"),
         ("a.json", '["cat", "sea lion"]'),
         ("a.json", '{"sea lion": 1, "cat": 0}'),
+        ("a.json", '{"sea lion": "1", "cat": "0"}'),
+        ("a.json", '{"0": ["n01", "cat"], "1": ["n02", "sea lion"]}'),
         ("a.json", '{"1": "sea lion", "0": "cat"}'),
     ],
 )

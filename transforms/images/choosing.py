@@ -1,6 +1,7 @@
 """Works out what `images` leaves open: the input, the size, the scale and the deciding output."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ import tensorflow as tf
 
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.class_names import top_classes
-from export_pipeline.transforms.gate.measures import is_float
+from export_pipeline.transforms.gate.measures import Array, is_float
 from export_pipeline.transforms.gate.producers import producers_of
 from export_pipeline.transforms.images.signature import Head, ImageInput
 from export_pipeline.transforms.runtime.call import Call
@@ -30,7 +31,6 @@ from export_pipeline.transforms.text import listing, suggestion
 
 _USUAL_SIDE = 224
 _MOST_TRIED = 48
-_CLEARLY_BETTER = 0.1
 _BATCH = 16
 _PRODUCTS = ("Conv", "Depthwise", "MatMul", "_Fused")
 
@@ -128,17 +128,22 @@ class Chooser:
         if not files:
             return PLAIN, None
 
-        def accuracy(scale: str) -> float:
+        @functools.cache
+        def right(scale: str) -> Array:
             scores = self._answer(replace(self.recipe, scale=scale), files)[head.output]
-            return float(np.mean(top_classes(scores, head.threshold) == labels))
+            return np.asarray(top_classes(scores, head.threshold) == labels)
 
-        found = {PLAIN: accuracy(PLAIN)}
-        if found[PLAIN] < 1 - _CLEARLY_BETTER:
-            found |= {name: accuracy(name) for name in self._scales() if name != PLAIN}
-        best = max(found, key=lambda name: found[name] + _CLEARLY_BETTER * (name == PLAIN))
-        alike = [name for name in found if name != best and found[name] >= found[best]]
-        why = f"which gets {found[best]:.0%} of {len(files)} samples right"
-        return best, None if alike and self.feeds_a_layer else why
+        def beats(scale: str, other: str) -> bool:
+            """By a sign test or, as a few samples can show no more, by having no fault."""
+            won, lost = (right(scale) > right(other)).sum(), (right(scale) < right(other)).sum()
+            return bool(won - lost > 2 * math.sqrt(won + lost) or (won and right(scale).all()))
+
+        others = [name for name in self._scales() if name != PLAIN]
+        better = (name for name in others if not right(PLAIN).all() and beats(name, PLAIN))
+        best = max(better, key=lambda name: right(name).sum(), default=PLAIN)
+        why = f"which gets {right(best).sum()} of {len(files)} samples right"
+        is_shown = best != PLAIN or all(beats(PLAIN, name) for name in others)
+        return best, why if is_shown else None
 
     def _answer(self, recipe: Recipe, files: Sequence[bytes]) -> Arrays:
         parts = list(self._answers(recipe, files))

@@ -19,7 +19,7 @@ def read_class_names(file: str | Path) -> list[str]:
     names = _from_json(file, text) if Path(file).suffix.lower() == ".json" else _from_lines(text)
     if "" in names:
         raise ExportError(
-            f"{file} has no name for class {names.index('')}. Give each line a name, in the order "
+            f"{file} has no name for class {names.index('')}. Name every class, in the order "
             "of the model's scores."
         )
     return names
@@ -35,17 +35,17 @@ def _from_lines(text: str) -> list[str]:
 def _from_json(file: str | Path, text: str) -> list[str]:
     try:
         names = json.loads(text)
-        if isinstance(names, dict):
-            if all(isinstance(value, int) for value in names.values()):  # Keras's class_indices.
-                by_number = {number: name for name, number in names.items()}
-            else:
-                by_number = {int(number): name for number, name in names.items()}
-            names = [by_number[number] for number in range(len(names))]
-        if isinstance(names, list) and names and all(isinstance(name, str) for name in names):
-            return [name.strip() for name in names]
-    except (ValueError, KeyError, RecursionError):
-        pass
-    raise ExportError(
-        f"{file} holds no class names. In JSON, write a list of names, or a map between names and "
-        "the numbers from 0."
-    )
+    except (ValueError, RecursionError) as error:
+        raise ExportError(f"{file} is not JSON ({error}). Save it again.") from error
+    if isinstance(names, dict):
+        # Keras's class_indices has the names first, and its ImageNet file an id before each name.
+        has_names_first = "0" not in names or isinstance(names["0"], int)
+        by_number = {str(n): name for name, n in names.items()} if has_names_first else names
+        names = [by_number.get(str(number), "") for number in range(len(names))]
+        names = [name[-1] if name and isinstance(name, list) else name for name in names]
+    if not (isinstance(names, list) and names and all(isinstance(name, str) for name in names)):
+        raise ExportError(
+            f"{file} holds no class names. In JSON, write a list of names, or a map between names "
+            "and the numbers from 0."
+        )
+    return [name.strip() for name in names]
