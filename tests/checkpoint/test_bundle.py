@@ -1,5 +1,6 @@
 """Our reader and writer against TensorFlow's own, both ways, and against damage."""
 
+import hashlib
 import tempfile
 from pathlib import Path
 
@@ -16,7 +17,12 @@ from export_pipeline.transforms.checkpoint import payloads
 from export_pipeline.transforms.checkpoint.names import object_path, variable_key
 from export_pipeline.transforms.checkpoint.reader import Checkpoint
 from export_pipeline.transforms.checkpoint.table import read_table, write_table
-from export_pipeline.transforms.checkpoint.writer import copy_of, from_array, write_checkpoint
+from export_pipeline.transforms.checkpoint.writer import (
+    copy_of,
+    from_array,
+    from_chunks,
+    write_checkpoint,
+)
 from tests.weights.support import tf1_checkpoint
 
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=5)
@@ -210,3 +216,16 @@ def test_keys_are_tensorflows(tmp_path):
     keys = Checkpoint(tf.train.Checkpoint(root=module).write(str(tmp_path / "c"))).tensors
     assert list(keys) == [variable_key("w", "a.b/c")]
     assert object_path(*keys) == "w/a.b/c"
+
+
+def test_the_writer_gives_the_data_files_checksum(tmp_path):
+    arrays = [np.arange(size, dtype=np.float32) for size in (0, 3, 2**20, 2**19, 0)]
+    digest = write_checkpoint(tmp_path / "c", (from_array(str(n), a) for n, a in enumerate(arrays)))
+    assert digest == hashlib.sha256((tmp_path / "c.data-00000-of-00001").read_bytes()).hexdigest()
+    assert len(Checkpoint(tmp_path / "c").tensors) == len(arrays)
+
+
+def test_a_stream_that_ends_early_stops_the_writer(tmp_path):
+    short = from_chunks("short", tf.float32, [9], lambda: [np.zeros(3)])
+    with pytest.raises(ValueError, match="short gave 12 bytes, not 36"):
+        write_checkpoint(tmp_path / "c", [short, *(from_array(k, np.zeros(1)) for k in "abcde")])

@@ -3,6 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
+from export_pipeline.transforms.checkpoint.decoder import own_key
 from export_pipeline.transforms.checkpoint.names import object_path
 from export_pipeline.transforms.runtime.loaders import CppModel, PythonModel
 from export_pipeline.transforms.savedmodel.model import SavedModel
@@ -68,7 +69,9 @@ def stored_dtypes(folder):
     """As TensorFlow's own reader sees them."""
     reader = tf.train.load_checkpoint(str(folder / "variables/variables"))
     dtypes = reader.get_variable_to_dtype_map()
-    return {object_path(key): d.name for key, d in dtypes.items() if not key.startswith("_EX")}
+    return {
+        object_path(own_key(key)): d.name for key, d in dtypes.items() if not key.startswith("_EX")
+    }
 
 
 def served_types(folder):

@@ -10,6 +10,7 @@ from export_pipeline.config.settings import Settings
 from export_pipeline.plan.inputs import Inputs
 from export_pipeline.stages.weights import weights
 from export_pipeline.stages.work import Work
+from export_pipeline.transforms.checkpoint.decoder import own_key
 from export_pipeline.transforms.runtime.loaders import CppModel, PythonModel
 
 
@@ -44,7 +45,9 @@ def stored(prefix):
     """Every tensor, as TensorFlow reads it, by its key without the attribute."""
     reader = tf.train.load_checkpoint(str(prefix))
     return {
-        key.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE"): np.asarray(reader.get_tensor(key)).tolist()
+        own_key(key).removesuffix("/.ATTRIBUTES/VARIABLE_VALUE"): np.asarray(
+            reader.get_tensor(key)
+        ).tolist()
         for key in reader.get_variable_to_shape_map()
         if not key.startswith("_CHECKPOINTABLE")
     }

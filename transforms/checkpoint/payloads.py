@@ -13,6 +13,7 @@ from export_pipeline.transforms.checkpoint.index import Piece
 from export_pipeline.transforms.checkpoint.table import CorruptionError, read_varint, varint
 
 CHUNK_BYTES = 4 * 2**20
+_ALIGNMENT = 64  # TensorFlow copies any other array before it runs an op on it.
 _MISMATCH = "its bytes do not match their checksum"
 
 
@@ -66,7 +67,8 @@ def string_payload(strings: Sequence[bytes]) -> tuple[bytes, int]:
 
 
 def _read(piece: Piece, start: int, size: int) -> np.ndarray:
-    data = np.empty(size, np.uint8)
+    room = np.empty(size + _ALIGNMENT, np.uint8)
+    data = room[-room.ctypes.data % _ALIGNMENT :][:size]
     with piece.file.open("rb", buffering=0) as file:
         done = 0
         while done < size:

@@ -15,7 +15,8 @@ from pydantic import TypeAdapter
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 from export_pipeline.transforms.checkpoint import payloads
-from export_pipeline.transforms.checkpoint.encoding import Encoding, Int8
+from export_pipeline.transforms.checkpoint.decoder import hand_back, own_key
+from export_pipeline.transforms.checkpoint.encoding import Encoding
 from export_pipeline.transforms.checkpoint.index import TensorEntry, is_numeric, read_index
 from export_pipeline.transforms.checkpoint.lfs import refuse_lfs_pointer
 from export_pipeline.transforms.checkpoint.names import ENCODINGS_KEY, OBJECT_GRAPH_KEY
@@ -23,7 +24,7 @@ from export_pipeline.transforms.checkpoint.table import CorruptionError
 from export_pipeline.transforms.errors import ExportError
 
 ENCODINGS_FORMAT = 2
-"""Format 1 lacks `int10` and `int12`. It is still written where it is enough."""
+"""Format 1 lacks `int10`, `int12`, int8 kernels and the decoder's keys."""
 _ENCODINGS = TypeAdapter(dict[str, Encoding])
 
 
@@ -52,7 +53,7 @@ class Checkpoint:
     Attributes:
         tensors: every tensor by key, bookkeeping (the object graph, int8 scales) aside.
         encodings: for a port of ours, how each narrow weight is stored.
-        entries: the index as it is, bookkeeping included.
+        entries: the whole index, bookkeeping included.
     """
 
     def __init__(self, prefix: Path | str) -> None:
@@ -64,7 +65,7 @@ class Checkpoint:
             )
         refuse_lfs_pointer(index)
         with _naming(index):
-            self.entries = read_index(self.prefix)
+            self.entries = {own_key(k): entry for k, entry in read_index(self.prefix).items()}
         self._check_data_files()
         self.encodings = self._read_encodings()
         self.tensors = self._list_tensors()
@@ -113,7 +114,8 @@ class Checkpoint:
         with self._reading(OBJECT_GRAPH_KEY):
             try:
                 graph = TrackableObjectGraph.FromString(self.read(OBJECT_GRAPH_KEY).item())
-            except (DecodeError, TypeError) as error:
+                hand_back(graph)
+            except (DecodeError, TypeError, ValueError, IndexError) as error:
                 raise CorruptionError("it is not an object graph") from error
             ids = range(len(graph.nodes))
             if any(child.node_id not in ids for node in graph.nodes for child in node.children):
@@ -185,8 +187,7 @@ class Checkpoint:
 def encodings_record(encodings: dict[str, Encoding]) -> bytes:
     """What a writer stores under `ENCODINGS_KEY`."""
     tensors = _ENCODINGS.dump_python(encodings, mode="json")
-    has_tails = any(isinstance(one, Int8) and one.tail_bits for one in encodings.values())
-    record = {"format_version": ENCODINGS_FORMAT if has_tails else 1, "tensors": tensors}
+    record = {"format_version": ENCODINGS_FORMAT, "tensors": tensors}
     return json.dumps(record, separators=(",", ":")).encode()
 
 

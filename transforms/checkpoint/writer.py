@@ -1,10 +1,12 @@
 """Writing a checkpoint from streams, two tensors at a time."""
 
+import hashlib
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,7 @@ from export_pipeline.transforms.progress import Progress
 
 THREADS = 2
 _WORTH_FLUSHING = 256 * 1024
+_HASHED_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,10 @@ class Stream:
 
     outputs: tuple[Output, ...]
     chunks: Callable[[], Iterable[tuple[np.ndarray, ...]]]
+
+    def renamed(self, keys: Mapping[str, str]) -> "Stream":
+        outputs = (replace(out, key=keys.get(out.key, out.key)) for out in self.outputs)
+        return Stream(tuple(outputs), self.chunks)
 
 
 def from_chunks(
@@ -75,49 +82,102 @@ def copy_of(checkpoint: Checkpoint, key: str, new_key: str | None = None) -> Str
     return Stream((output,), lambda: ((chunk,) for chunk in checkpoint.opaque_bytes(key)))
 
 
-def write_checkpoint(prefix: Path, streams: Iterable[Stream], label: str = "writing") -> None:
-    """Writes one data file and then the index. Each stream is read once, on any thread."""
-    streams = list(streams)
-    offsets, total = {}, 0
-    for output in (output for stream in streams for output in stream.outputs):
-        if output.key in offsets:
-            raise ValueError(f"{output.key} is written twice")
-        offsets[output.key], total = total, total + output.size
+def write_checkpoint(prefix: Path, streams: Iterable[Stream], label: str = "writing") -> str:
+    """Writes one data file and then the index, and returns the data file's SHA-256.
+
+    Each stream is read once, on any thread.
+    """
+    streams = sorted(streams, key=lambda stream: -stream.outputs[0].size)
     header = BundleHeaderProto(num_shards=1, version={"producer": 1})
     table = {b"": header.SerializeToString()}
-    progress = Progress(label, total)
     prefix.parent.mkdir(parents=True, exist_ok=True)
-    largest_first = sorted(streams, key=lambda stream: -stream.outputs[0].size)
-    with data_file(prefix, 0, 1).open("wb") as file, ThreadPoolExecutor(THREADS) as pool:
-        for entries in pool.map(
-            lambda stream: _write(file.fileno(), stream, offsets, progress), largest_first
-        ):
-            table.update(entries)
+    with data_file(prefix, 0, 1).open("w+b") as opened, ThreadPoolExecutor(THREADS) as pool:
+        file = _DataFile(opened.fileno(), [out for s in streams for out in s.outputs], label)
+        try:
+            writes = [pool.submit(_write_or_stop, file, stream) for stream in streams]
+            digest = file.sha256()
+        except BaseException:
+            file.stop()
+            raise
+        for write in writes:
+            table.update(write.result())
     Path(f"{prefix}.index").write_bytes(write_table(table))
+    return digest
 
 
-def _write(
-    descriptor: int, stream: Stream, offsets: dict[str, int], progress: Progress
-) -> dict[bytes, bytes]:
-    written = {output.key: 0 for output in stream.outputs}
+class _DataFile:
+    """Some threads append to its tensors, while another hashes it from the front."""
+
+    def __init__(self, descriptor: int, outputs: Sequence[Output], label: str) -> None:
+        self._descriptor, self._outputs = descriptor, outputs
+        self.offsets: dict[str, int] = {}
+        total = 0
+        for output in outputs:
+            if output.key in self.offsets:
+                raise ValueError(f"{output.key} is written twice")
+            self.offsets[output.key], total = total, total + output.size
+        self.written = dict.fromkeys(self.offsets, 0)
+        self.is_stopped = False
+        self._progress, self._changed = Progress(label, total), threading.Condition()
+
+    def append(self, key: str, data: np.ndarray) -> None:
+        start, done = self.offsets[key] + self.written[key], 0
+        while done < data.size:
+            done += os.pwrite(self._descriptor, data[done:].data, start + done)
+        with self._changed:
+            self.written[key] += done
+            self._changed.notify()
+        _start_flushing(self._descriptor, start, done)
+        self._progress.advance(done)
+
+    def stop(self) -> None:
+        with self._changed:
+            self.is_stopped = True
+            self._changed.notify()
+
+    def sha256(self) -> str:
+        """Follows the writers, so the bytes are still in memory. Empty if it is stopped."""
+        digest, buffer = hashlib.sha256(), memoryview(bytearray(_HASHED_AT_ONCE))
+        for output in self._outputs:
+            done = 0
+            while done < output.size:
+                with self._changed:
+                    while self.written[output.key] == done and not self.is_stopped:
+                        self._changed.wait()
+                if self.is_stopped:
+                    return ""
+                ready = buffer[: min(self.written[output.key], output.size) - done]
+                if not (
+                    count := os.preadv(self._descriptor, [ready], self.offsets[output.key] + done)
+                ):
+                    raise OSError("the checkpoint was cut short while it was being written")
+                digest.update(ready[:count])
+                done += count
+        return digest.hexdigest()
+
+
+def _write_or_stop(file: _DataFile, stream: Stream) -> dict[bytes, bytes]:
+    try:
+        return {} if file.is_stopped else _write(file, stream)
+    except BaseException:
+        file.stop()
+        raise
+
+
+def _write(file: _DataFile, stream: Stream) -> dict[bytes, bytes]:
     checksums = {output.key: Checksum() for output in stream.outputs}
     for step in stream.chunks():
         for key, chunk in zip(checksums, step, strict=True):
-            data = as_bytes(chunk)
-            checksums[key].add(data)
-            while data.size:
-                count = os.pwrite(descriptor, data.data, offsets[key] + written[key])
-                data, written[key] = data[count:], written[key] + count
-            _start_flushing(descriptor, offsets[key] + written[key] - chunk.nbytes, chunk.nbytes)
-            progress.advance(chunk.nbytes)
+            checksums[key].add(data := as_bytes(chunk))
+            file.append(key, data)
     entries = {}
     for output in stream.outputs:
-        if written[output.key] != output.size:
-            raise ValueError(f"{output.key} gave {written[output.key]} bytes, not {output.size}")
+        if (written := file.written[output.key]) != output.size:
+            raise ValueError(f"{output.key} gave {written} bytes, not {output.size}")
         entry = BundleEntryProto(
             dtype=output.dtype.as_datatype_enum,
             shape=tf.TensorShape(output.shape).as_proto(),
-            offset=offsets[output.key],
+            offset=file.offsets[output.key],
             size=output.size,
             crc32c=output.opaque[1] if output.opaque else checksums[output.key].masked,
         )

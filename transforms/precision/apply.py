@@ -7,13 +7,14 @@ import numpy as np
 import tensorflow as tf
 
 from export_pipeline.transforms.checkpoint import writer
+from export_pipeline.transforms.checkpoint.index import data_file
 from export_pipeline.transforms.checkpoint.names import ENCODINGS_KEY, OBJECT_GRAPH_KEY
 from export_pipeline.transforms.checkpoint.reader import encodings_record
 from export_pipeline.transforms.graph.retype import reconcile
 from export_pipeline.transforms.precision.int8.rewrite import rewrite_layers
 from export_pipeline.transforms.precision.mixed import apply_ops
 from export_pipeline.transforms.precision.plan import Plan, TensorPlan
-from export_pipeline.transforms.precision.restore_objects import add_decoders
+from export_pipeline.transforms.precision.restore_objects import add_decoder
 from export_pipeline.transforms.precision.restore_op import add_restores
 from export_pipeline.transforms.precision.survey import for_each
 from export_pipeline.transforms.precision.tables import narrow_variables
@@ -24,8 +25,11 @@ from export_pipeline.transforms.savedmodel.tidy import tidy
 from export_pipeline.transforms.savedmodel.writing import write_model
 
 
-def apply_plan(draft: Draft, plan: Plan, target: Path) -> None:
-    """Writes the ported SavedModel to `target`. The draft is used up."""
+def apply_plan(draft: Draft, plan: Plan, target: Path) -> dict[str, str]:
+    """Writes the ported SavedModel to `target`. The draft is used up.
+
+    Returns the SHA-256 of the weights' file, by its name there, so that it need not be read again.
+    """
     if plan.layers:
         rewrite_layers(draft, plan.layers)
     touched = narrow_variables(draft, plan)
@@ -33,19 +37,22 @@ def apply_plan(draft: Draft, plan: Plan, target: Path) -> None:
         touched |= apply_ops(draft, plan.ops, tf.as_dtype(precision_named(plan.precision).compute))
     for body in touched:
         reconcile(body)
-    other_keys = draft.custom_keys
+    other_keys, moved = draft.custom_keys, {}
     if objects := draft.objects:
         callable_too = draft.untouched_functions() & draft.model.reach().functions
         objects.prune(other_keys | draft.weights.keys(), callable_too)
         other_keys |= objects.keys() - draft.weights.keys()
-        add_decoders(draft, objects, plan)
-    tidy(draft, add_restores(draft, plan))
+        moved = add_decoder(draft, objects, plan)
+    tidy(draft, add_restores(draft, plan, moved))
     if source := draft.model.checkpoint:
         # Damage in a tensor that is left behind is still a sign of a bad copy.
         for_each("checking", plan.dropped, source.check)
-    if streams := list(_streams(draft, plan, other_keys)):
-        writer.write_checkpoint(target / CHECKPOINT, streams, "porting")
+    checksums = {}
+    if streams := [stream.renamed(moved) for stream in _streams(draft, plan, other_keys)]:
+        name = data_file(CHECKPOINT, 0, 1).as_posix()
+        checksums[name] = writer.write_checkpoint(target / CHECKPOINT, streams, "porting")
     write_model(draft.model, target)
+    return checksums
 
 
 def _streams(draft: Draft, plan: Plan, other_keys: set[str]) -> Iterator[writer.Stream]:

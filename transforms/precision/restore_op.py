@@ -1,5 +1,7 @@
 """The restore op that the C++ and TF1 loaders run: read each weight, decode it, assign it."""
 
+from collections.abc import Mapping
+
 import tensorflow as tf
 
 from export_pipeline.transforms.checkpoint.index import Box
@@ -9,12 +11,13 @@ from export_pipeline.transforms.precision.plan import Plan, TensorPlan
 from export_pipeline.transforms.savedmodel.draft import Draft
 
 
-def add_restores(draft: Draft, plan: Plan) -> dict[str, str]:
-    """Returns, for each variable node, the node that restores it."""
+def add_restores(draft: Draft, plan: Plan, moved: Mapping[str, str]) -> dict[str, str]:
+    """Returns, for each variable node, the node that restores it. `moved` gives new keys."""
     reads = {name: dtype for t in plan.tensors for name, (dtype, _) in t.stored().items()}
     if not reads:
         return {}
-    outputs = dict(zip(reads, draft.restore_tensors("restore/read", reads), strict=True))
+    keys = {moved.get(name, name): dtype for name, dtype in reads.items()}
+    outputs = dict(zip(reads, draft.restore_tensors("restore/read", keys), strict=True))
     restores = {}
     for number, tensor in enumerate(plan.tensors):
         nodes = NodeBuilder(draft.top, f"restore/{number}")

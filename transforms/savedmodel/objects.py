@@ -7,11 +7,9 @@ from typing import TypeAlias
 from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject, SavedObjectGraph
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
+from export_pipeline.transforms.checkpoint.decoder import DECODER
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.traversal import reachable
-
-DECODER = "_export_pipeline_widen"
-"""Starts the name of each object that decodes a narrow weight for Python's loader."""
 
 Stored: TypeAlias = TrackableObjectGraph.TrackableObject
 GENERIC = {"identifier": "_generic_user_object", "version": {"producer": 1, "min_consumer": 1}}
@@ -59,11 +57,12 @@ class Objects:
         for node in self.nodes:
             for child in [c for c in node.children if c.local_name.startswith(DECODER)]:
                 decoder, record = self.nodes[child.node_id], self.stored.pop(child.node_id, None)
-                if record and DECODER not in record.attributes[0].checkpoint_key:
-                    (functions,) = decoder.saveable_objects.values()
-                    (variable,) = self._bound(self.nodes[functions.restore_function])
-                    self.stored[variable] = Stored(attributes=record.attributes[:1])
+                restores = (one.restore_function for one in decoder.saveable_objects.values())
+                for variable in (i for f in restores for i in self._bound(self.nodes[f])):
                     self.nodes[variable].ClearField("children")
+                    # In the first release each weight had a decoder, which kept its attribute.
+                    if record and DECODER not in record.attributes[0].checkpoint_key:
+                        self.stored[variable] = Stored(attributes=record.attributes[:1])
                 decoder.user_object.SetInParent()
                 node.children.remove(child)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import tensorflow as tf
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
+from export_pipeline.transforms.checkpoint.decoder import DECODER, own_key
 from export_pipeline.transforms.checkpoint.index import Box
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.graph import ops
@@ -15,7 +16,7 @@ from export_pipeline.transforms.graph.flow import VARIABLES
 from export_pipeline.transforms.graph.inline import inline
 from export_pipeline.transforms.graph.program import PLAIN_CALLS, Reach
 from export_pipeline.transforms.savedmodel.model import SavedModel
-from export_pipeline.transforms.savedmodel.objects import DECODER, Objects
+from export_pipeline.transforms.savedmodel.objects import Objects
 
 _ASSIGNS = ("AssignVariableOp", "Assign")
 
@@ -91,7 +92,7 @@ def restored_by(top: Body, ref: Ref) -> tuple[str, str]:
     # A constant leaves out a tail of equal values. Decoding all of it for each key is too slow.
     keys, specs = (node.attr["value"].tensor.string_val or [b""] for node in lists)
     key, spec = (texts[min(ref.output, len(texts) - 1)].decode() for texts in (keys, specs))
-    return key, spec
+    return own_key(key), spec
 
 
 def _add_overlooked(model: SavedModel, state: StoredState, restored: set[str]) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import natsort
 
+from export_pipeline.transforms.checkpoint.decoder import DECODER
 from export_pipeline.transforms.checkpoint.names import object_path
-from export_pipeline.transforms.savedmodel.objects import DECODER
 from export_pipeline.transforms.weights.inventory import Weight
 
 in_natural_order = natsort.natsort_keygen(lambda name: name.split("/"))
