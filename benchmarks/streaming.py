@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with tempfile.TemporaryDirectory() as name:
         source, target = options.model or Path(name, "source"), Path(name, "target")
         if not options.model:
-            in_fresh_process(_make_model, source, options.gib)
+            in_fresh_process(make_model, source, options.gib)
         print(f"source: {folder_bytes(source) / 2**30:.2f} GiB")
         works = {"cp": (_copy,), "float16": (_port, "float16"), "int8": (_port, "int8")}
         works |= {} if options.port_only else {"TensorFlow": (_read_cast_save,)}
@@ -106,7 +106,7 @@ def _serving_memory(folder: Path) -> float:
         return memory_megabytes() - imported
 
 
-def _make_model(folder: Path, gib: float) -> None:
+def make_model(folder: Path, gib: float) -> None:
     """A recommender's shape: half of it one gathered table, half of it 64 MiB matrices."""
     import tensorflow as tf
 

@@ -75,13 +75,14 @@ def with_changed_inputs(job: Job) -> Job:
 
 def _manifest(job: Job) -> Manifest:
     redaction = job.redaction.with_quotes(job.work.notes.get("quotes", ()))
-    left_out = ("files_read", *UNPUBLISHED_NOTES)
+    left_out = ("files_read", "files", *UNPUBLISHED_NOTES)
     notes = {name: section for name, section in job.work.notes.items() if name not in left_out}
     notes = redaction(notes | {"warnings": job.work.warnings})
     if reads := job.work.notes.get("files_read"):
         notes["files_read"] = sealed(reads, job.identity.secret)
     settings = job.settings.map_locations(redaction.name_of).model_dump(by_alias=True)
     metadata = settings.pop("metadata")
+    glance = {"glance": job.glance} if job.glance else {}
     return Manifest(
         key=job.identity.key,
         source_key=job.identity.source_key,
@@ -90,5 +91,6 @@ def _manifest(job: Job) -> Manifest:
         libraries=libraries(),
         plan=notes.pop("plan", {}),
         gate=notes.pop("gate", {}),
-        notes=notes | {"inputs": job.identity.parts, "export_id": job.id},
+        files=job.work.notes.get("files", {}),
+        notes=notes | {"inputs": job.identity.parts, "export_id": job.id} | glance,
     )

@@ -98,9 +98,11 @@ def _run(
     jobs: list[Job], output: str, home: str, runner: Runner | None, watcher: Watcher
 ) -> list[Result]:
     watcher.planning(len(jobs))
-    if (not runner or runner.in_process) and any(map(_is_sure_to_run, jobs)):
-        steps.start_children()  # TensorFlow loads while the sources are being hashed.
-    planner = JobPlanner()
+    runs_here = (not runner or runner.in_process) and not jobs[0].run_options.dry_run
+    # TensorFlow loads while the sources are being hashed.
+    if runs_here and any(map(_is_sure_to_run, jobs)):
+        steps.start_children()
+    planner = JobPlanner(steps.start_children) if runs_here else JobPlanner()
 
     def plan(job: Job) -> Job:
         with listening(functools.partial(watcher.doing, job.settings.name)):
@@ -125,7 +127,7 @@ def _run(
 
 def _is_sure_to_run(job: Job) -> bool:
     is_new = not storage.is_remote(job.model_dir) and not os.path.exists(job.model_dir)  # noqa: PTH110
-    return not job.run_options.dry_run and (job.run_options.force or is_new)
+    return job.run_options.force or is_new
 
 
 def _as_text(value: Any) -> Any:

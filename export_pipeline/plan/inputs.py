@@ -13,6 +13,7 @@ from export_pipeline.config.steps import Average, Blend, Restore, WeightStep
 from export_pipeline.storage.files import content_id
 from export_pipeline.storage.parallel import in_parallel
 from export_pipeline.transforms.errors import ExportError, rewritten
+from export_pipeline.transforms.hashing import text_digest
 from export_pipeline.transforms.progress import Progress
 from export_pipeline.transforms.samples.label import Label
 from export_pipeline.transforms.sources.checkpoint import checkpoints_in
@@ -233,6 +234,20 @@ class Checksums:
         if new:
             in_parallel(read, new)
         return [self._known[state] for state in states]
+
+
+class Glances(Checksums):
+    """Stand-ins for checksums that take no time, as they cover only a few parts of each file."""
+
+    def of(self, files: Sequence[Path]) -> list[str]:
+        return list(map(_glance, files))
+
+
+def _glance(file: Path) -> str:
+    size = file.stat().st_size
+    with file.open("rb") as stream:
+        parts = (os.pread(stream.fileno(), 4096, size * n // 16) for n in range(16))
+        return f"{size}:{text_digest(b''.join(parts))}"
 
 
 def _common_start(names: list[str], *, whole_names: bool) -> str:

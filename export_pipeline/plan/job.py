@@ -60,6 +60,8 @@ class Job:
     identity: Identity = field(default_factory=lambda: Identity({}))
     inputs: Inputs | None = None
     """The exact files that planning chose and hashed."""
+    glance: str = ""
+    """For a large model, a key over a few parts of its files. An equal one proves nothing."""
     reason: str = ""
     expected_bytes: int = 0
     """The size of the model, as far as is known before tracing."""
@@ -150,4 +152,12 @@ class Job:
 
 
 UNPUBLISHED_NOTES = ("figures", "slices", "quotes")
-_NOT_FOR_RESULTS = ("export_id", "inputs", "files_read", "source_bytes", "warnings")
+_NOT_FOR_RESULTS = (
+    "export_id",
+    "inputs",
+    "glance",
+    "files",
+    "files_read",
+    "source_bytes",
+    "warnings",
+)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from export_pipeline import storage
 from export_pipeline.config.fields import Location
 from export_pipeline.config.settings import Settings
 from export_pipeline.plan.identity import identify
-from export_pipeline.plan.inputs import Checksums, Inputs
+from export_pipeline.plan.inputs import Checksums, Glances, Inputs
 from export_pipeline.plan.job import Job, RunOptions
 from export_pipeline.plan.unchanged import judge
 from export_pipeline.stages.work import Work
@@ -21,6 +21,8 @@ from export_pipeline.transforms.sources.saved_model import MODEL_FILES
 from export_pipeline.versions import VersionStore
 from export_pipeline.versions.manifest import MANIFEST
 from export_pipeline.versions.store import refuse_pattern
+
+_SLOW_TO_HASH_BYTES = 64 << 20
 
 
 def new_job(settings: Settings, model_dir: str, run_options: RunOptions) -> Job:
@@ -56,9 +58,13 @@ def analysed(jobs: Sequence[Job], output: str, beam_options: Sequence[str] = ())
 
 
 class JobPlanner:
-    """Plans the jobs of one run. Any number of threads may use it."""
+    """Plans the jobs of one run. Any number of threads may use it.
 
-    def __init__(self) -> None:
+    `on_change` is called when a large model is seen to have changed, before its files are hashed.
+    """
+
+    def __init__(self, on_change: Callable[[], None] = lambda: None) -> None:
+        self._on_change = on_change
         self._checksums = Checksums()
         self._dead_servers: dict[str, storage.Unreachable] = {}
 
@@ -80,14 +86,22 @@ class JobPlanner:
         _refuse_writing_into_source(job, inputs)
         if not storage.is_remote(job.model_dir):
             _refuse_writing_into_version(job.model_dir)
-        identity = identify(settings, inputs, self._checksums, job.run_options.import_path)
+        store, import_path = VersionStore(job.model_dir), job.run_options.import_path
+        size = sum(file.stat().st_size for file in _model_files(settings, inputs))
+        if size >= _SLOW_TO_HASH_BYTES:
+            job = replace(job, glance=identify(settings, inputs, Glances(), import_path).key)
+            newest = store.newest()
+            if not (
+                newest and newest.manifest and newest.manifest.notes.get("glance") == job.glance
+            ):
+                self._on_change()
+        identity = identify(settings, inputs, self._checksums, import_path)
         job = replace(
             job,
             inputs=inputs,
             identity=replace(identity, analysis=job.identity.analysis),
-            expected_bytes=sum(file.stat().st_size for file in _model_files(settings, inputs)),
+            expected_bytes=size,
         )
-        store = VersionStore(job.model_dir)
         if job.run_options.changes_store:
             store.recover()
         job = judge(job, store)

@@ -25,7 +25,7 @@ from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.writing import copy_folder
 from export_pipeline.transforms.sources.detect import detect
 from export_pipeline.transforms.weights.inventory import second_moments
-from export_pipeline.versions.manifest import MANIFEST
+from export_pipeline.versions.manifest import MANIFEST, FileCheck
 
 
 def port(work: Work, folder: Path) -> Work:
@@ -41,7 +41,7 @@ def port(work: Work, folder: Path) -> Work:
     else:
         plan, search = planner.plan(work.precision, _as_the_source_stores(work)), None
     result = folder / "model"
-    apply_plan(planner.draft, plan, result)
+    checksums = apply_plan(planner.draft, plan, result)
     (result / MANIFEST).unlink(missing_ok=True)  # It describes the source.
     if work.carried:
         copy_folder(work.carried, result)
@@ -53,6 +53,10 @@ def port(work: Work, folder: Path) -> Work:
     return replace(work, result=result).with_notes(
         *plan.warnings,
         plan=plan.to_json() | {key: record for key, record in records.items() if record},
+        files={
+            name: FileCheck(bytes=(result / name).stat().st_size, sha256=checksum)
+            for name, checksum in checksums.items()
+        },
         stripped=[*work.notes.get("stripped", []), *changes.get("strip", [])],
         source_bytes=work.notes.get("source_bytes") or _size(recipe.source),
     )

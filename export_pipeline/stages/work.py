@@ -10,7 +10,7 @@ from export_pipeline.config.settings import Settings
 from export_pipeline.reads.record import Read
 from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.samples.files import IMAGES_SIGNATURE, SampleFiles
-from export_pipeline.versions.manifest import MANIFEST, Manifest
+from export_pipeline.versions.manifest import MANIFEST, FileCheck, Manifest
 
 CLASS_NAMES_FILE = Path("assets.extra", "class_names.json")
 
@@ -37,6 +37,8 @@ class Notes(TypedDict, total=False):
     images: dict[str, Any]
     """How `serving_images` makes pixels, and for which input."""
     plan: dict[str, Any]
+    files: dict[str, FileCheck]
+    """Files of the result that were hashed as they were written. No stage may change them."""
     stripped: list[dict[str, Any]]
     gate: dict[str, Any]
     quality: dict[str, Any]

@@ -29,7 +29,7 @@ class Manifest(Document):
     gate: dict[str, Any] = field(default_factory=dict)
 
     files: dict[str, FileCheck] = field(default_factory=dict)
-    """Every other file of the version. The store fills this in."""
+    """Every other file of the version. The store adds those that are not given."""
 
     notes: dict[str, Any] = field(default_factory=dict)
     """What else the stages noted, by section."""

@@ -24,7 +24,9 @@ def stage_folder(
     if not sizes:
         raise ExportError(f"{folder} holds no files, so there is nothing to publish.")
     transfer = Transfer("storing", sum(sizes.values()))
-    sums: dict[str, str] = {}
+    sums = {
+        n: known["sha256"] for n, known in manifest.files.items() if known["bytes"] == sizes.get(n)
+    }
 
     def add_up(name: str) -> None:
         sums[name] = checksum(folder / name, lambda _: transfer.advance(0))  # To hear of a stop.
@@ -33,7 +35,8 @@ def stage_folder(
     jobs: list[Callable[[], None]] = []
     for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
         jobs.append(partial(base.stage, folder / name, join(staged, name), transfer.advance))
-        jobs.append(partial(add_up, name))
+        if name not in sums:
+            jobs.append(partial(add_up, name))
     transfer.each(lambda job: job(), jobs)
 
     files = {name: FileCheck(bytes=size, sha256=sums[name]) for name, size in sizes.items()}

@@ -8,7 +8,8 @@ import shutil
 import pytest
 
 from export_pipeline import ExportError, Refused, export, run
-from export_pipeline.plan import identity
+from export_pipeline.pipeline import steps
+from export_pipeline.plan import identity, inputs, planner
 from export_pipeline.versions import VersionStore
 from tests.pipeline.project import (
     READER_FILES,
@@ -348,3 +349,19 @@ def test_a_hold_outlasts_libraries_that_trace_another_graph(monkeypatch):
     upgrade(monkeypatch)
     assert traced("another graph", "weights").has_source(held)
     assert not traced("another graph", "new weights").has_source(held)
+
+
+def test_a_glance_starts_tensorflow_early_but_decides_nothing(project, monkeypatch):
+    monkeypatch.setattr(planner, "_SLOW_TO_HASH_BYTES", 0)
+    export("saved", "out/large", verify="none")
+    starts = []
+    monkeypatch.setattr(steps, "start_children", lambda: starts.append(True))
+    assert export("saved", "out/large", verify="none").status == "unchanged"
+    assert not starts
+    save_scale(project / "saved", 5.0)
+    monkeypatch.setattr(inputs, "_glance", lambda file: "the same from now on")
+    assert export("saved", "out/large", verify="none").version == 2
+    assert starts
+    save_scale(project / "saved", 7.0)
+    assert export("saved", "out/large", verify="none").version == 3
+    assert len(starts) == 1
