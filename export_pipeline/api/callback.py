@@ -85,7 +85,7 @@ class Publish(keras.callbacks.Callback):
         """Not within `model_dir`: a server that finds it without a version unloads the model."""
         yield f"{storage.absolute(self._model_dir)}-unpublished"
         yield str(Path("unpublished").absolute())
-        yield tempfile.mkdtemp(prefix="unpublished-")
+        yield str(Path(tempfile.mkdtemp(prefix="unpublished-")).resolve())
 
     def _implements_train_batch_hooks(self) -> bool:
         return False  # Keras 2 asks each callback.

@@ -9,6 +9,7 @@ from export_pipeline.plan.job import RunOptions
 from export_pipeline.plan.result import Result, Watcher
 from export_pipeline.report.file import report_file
 from export_pipeline.storage.locations import AnyLocation
+from export_pipeline.transforms import temporary
 from export_pipeline.transforms.errors import ExportError, Refused
 
 
@@ -28,6 +29,7 @@ def export(
     model, a tf.Module, a tf.function or a builder itself, which is traced in this process and left
     as it was. `samples` may also be an array, a dict of arrays, `(x, y)` or a tf.data.Dataset.
     """
+    temporary.use_plain_name()
     run_options = RunOptions(force, dry_run, report_file(report, force), check=check)
     with for_stages(settings | {"source": source}) as (keys, reworded):
         [result] = map(reworded, run_export(keys, model_dir, run_options, Watcher()))
@@ -53,6 +55,7 @@ def run(
 
     A failed export is a result with the status `failed`. A bad config raises `ExportError`.
     """
+    temporary.use_plain_name()
     names = [only] if isinstance(only, str) else only
     run_options = RunOptions(force, dry_run, report_file(report, force), check=check)
     results = run_config(config, names, beam_options, run_options, Watcher())

@@ -11,6 +11,7 @@ from typing import NoReturn
 from export_pipeline.cli import terminal
 from export_pipeline.cli.arguments import parse
 from export_pipeline.isolation import debugging
+from export_pipeline.transforms import temporary
 from export_pipeline.transforms.errors import UsageError
 
 
@@ -31,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     try:
+        temporary.use_plain_name()
         return options.run(options)
     except _Stopped as stop:
         terminal.print_error(f"Stopped by {stop.signal.name}.")
@@ -61,4 +63,5 @@ def _leave(code: int) -> NoReturn:
     from export_pipeline.isolation import stop_children
 
     stop_children()
+    temporary.remove_links()
     os._exit(code)

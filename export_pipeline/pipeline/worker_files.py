@@ -16,6 +16,7 @@ from export_pipeline.plan.job import Job
 from export_pipeline.plan.result import Result
 from export_pipeline.stages.work import Work
 from export_pipeline.storage.parallel import in_parallel
+from export_pipeline.transforms import temporary
 
 UPLOADED = "uploaded"
 """The folder, in staging and on workers, under which the launcher's files keep their paths."""
@@ -31,11 +32,12 @@ def job_folder(job: Job) -> str:
 @contextlib.contextmanager
 def worker_files(job: Job) -> Iterator["WorkerFiles"]:
     """With staging on a disk, stages work in place. With a bucket, each works on a local copy."""
+    temporary.use_plain_name()
     if storage.is_remote(job.staging):
         with tempfile.TemporaryDirectory(prefix="export-pipeline-") as folder:
-            yield WorkerFiles(job, Path(folder).resolve())
+            yield WorkerFiles(job, Path(folder))
     else:
-        yield WorkerFiles(job, Path(job_folder(job)).resolve())
+        yield WorkerFiles(job, Path(job_folder(job)))
 
 
 class WorkerFiles:

@@ -11,6 +11,7 @@ from apache_beam.ml.inference.base import ModelHandler, RunInference
 from export_pipeline import storage
 from export_pipeline.predict.answers import Answerer
 from export_pipeline.predict.spool import Spool
+from export_pipeline.transforms import temporary
 from export_pipeline.transforms.runtime.loaders import CppModel
 from export_pipeline.transforms.samples.table import Row
 
@@ -26,6 +27,7 @@ class ServingHandler(ModelHandler):
 
     def load_model(self) -> CppModel:
         # The folder lives as long as the model, which may read an asset on any request.
+        temporary.use_plain_name()
         scratch = tempfile.TemporaryDirectory(prefix="export-pipeline-model-")
         model = CppModel(storage.fetch(self._model, Path(scratch.name)))
         vars(model)["scratch"] = scratch
