@@ -4,6 +4,7 @@ A scalar stays the text that was typed, for the setting to interpret: `name: 1.1
 are words. Only free-form sections such as `args` take YAML's own numbers and booleans.
 """
 
+import collections
 import re
 from typing import Any
 
@@ -32,6 +33,7 @@ _HINTS = {
     "escape": "Write paths with forward slashes, or between single quotes",
     "expected alphabetic or numeric": "Quote text that starts with * or &",
 }
+_SEPARATOR = re.compile(r""""(?:[^"\\]|\\.)*+"|'[^'\n]*'|#.*|(,|:\s|-\s)""")
 _PASTED_SPACES = re.compile(r"(?m)^[ \xa0]+|(?<=[:-])\xa0|^\t[ \t]*$")
 """What comes with text from a web page, where YAML takes only plain spaces."""
 
@@ -61,6 +63,10 @@ class _TabScanner(Scanner):
 
 def parse(text: str, origin: str, key: str = "") -> Any:
     """Reads a YAML or JSON document, or just the value of `key`. `origin` names it in errors."""
+    # Parsing that many values would take minutes, and counting what separates them takes a second.
+    marks = collections.Counter(mark[0] for mark in _SEPARATOR.findall(text) if mark)
+    if max(marks.values(), default=0) > MAX_VALUES:
+        raise UsageError(f"{origin} has more than the limit of {MAX_VALUES:,} values.")
     yaml = YAML(typ="safe", pure=True)
     yaml.Scanner = _TabScanner
     yaml.max_depth, yaml.composer.warn_double_anchors = MAX_DEPTH + 1, False

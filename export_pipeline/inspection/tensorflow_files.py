@@ -14,7 +14,7 @@ from export_pipeline.transforms.checkpoint.reader import Checkpoint
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.graph.program import Program, Reach
 from export_pipeline.transforms.savedmodel.interface import interface_of
-from export_pipeline.transforms.savedmodel.model import SavedModel
+from export_pipeline.transforms.savedmodel.model import MAX_PROTO_BYTES, SavedModel
 from export_pipeline.transforms.savedmodel.state import read_state
 from export_pipeline.transforms.sources.saved_model import SavedModelSource
 from export_pipeline.transforms.sources.source import Source
@@ -46,6 +46,8 @@ def open_checkpoint(source: Source) -> Contents:
     contents = Contents(source, "TF2 checkpoint" if checkpoint.object_graph else "TF1 checkpoint")
     contents.tensors = _stored_tensors(checkpoint)
     if (meta := Path(f"{source.path}.meta")).is_file():
+        if meta.stat().st_size > MAX_PROTO_BYTES:
+            raise ExportError(f"{meta} is over 2 GB, which no loader reads.")
         try:
             _add_graph(contents, Program(MetaGraphDef.FromString(meta.read_bytes())), None)
         except DecodeError as error:

@@ -24,6 +24,8 @@ def read_schema(path: Path) -> dict[str, Column]:
     path = path / "schema.pbtxt" if path.is_dir() else path
     try:
         if path.suffix == ".pb":
+            if path.stat().st_size > _MAX_CHARACTERS:
+                raise ExportError(f"{path} is over the limit of {_MAX_CHARACTERS:,} bytes.")
             schema = schema_pb2.Schema.FromString(path.read_bytes())
         else:
             schema = text_format.Parse(read_text(path, _MAX_CHARACTERS), schema_pb2.Schema())

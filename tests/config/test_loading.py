@@ -258,6 +258,7 @@ def test_only_selects_exports_and_overlooks_the_files_of_the_rest(project):
         ),
         ("a: &a " + "x" * 100_000 + "\nb: [" + "*a, " * 1000 + "]", "expands"),
         ("[" * 100_000, "nested deeper"),
+        pytest.param("a: [" + "1," * 1_000_001, "1,000,000 values", id="refused unparsed"),
         (
             "a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(99)),
             "nested deeper",

@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import io
 import zipfile
+import zlib
 
 import numpy as np
 import pyarrow as pa
@@ -197,3 +198,11 @@ def test_a_damaged_file_is_refused_or_read_right(tmp_path_factory, kind, place, 
 
     with contextlib.suppress(ExportError):
         assert read(path, INPUTS, "y") == WANTED
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, zlib.compress])
+def test_no_row_is_parsed_of_a_file_that_expands_too_far(tmp_path, monkeypatch, compress):
+    monkeypatch.setattr(table, "MAX_WHOLE_BYTES", 4 << 20)
+    file = saved(tmp_path, "a.csv.gz", compress(b"x\n" + b"1\n" * (3 << 20)))
+    with pytest.raises(ExportError, match="expands from"):
+        next(table.numbered_lines(file, None))

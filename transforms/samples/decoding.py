@@ -38,14 +38,15 @@ def decoded(
         raise ExportError(f"{path}, line {line} is not {name} text. {advice}.") from error
 
 
-def read_text(path: str | Path, limit: int | None = None) -> str:
+def read_text(path: str | Path, limit: int) -> str:
     """A config, schema or vocabulary, of at most `limit` characters. Its lines end in `\\n`."""
     text, advice = "", "Save it as UTF-8: `encoding` is only for files of rows"
     try:
+        size = Path(path).stat().st_size
         with Path(path).open("rb") as stream:
             for piece in decoded(stream, path, None, advice):
                 text += piece
-                if limit is not None and len(text) > limit:
+                if len(text) > limit or size > 4 * (limit + 1):  # No character has more bytes.
                     raise ExportError(f"{path} is longer than the limit of {limit:,} characters.")
     except OSError as error:
         raise ExportError(f"{path} cannot be read: {error.strerror}.") from error

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import gzip
 import io
 import re
@@ -18,6 +19,7 @@ MAX_ROW_BYTES = 64 << 20
 MAX_WHOLE_BYTES = 512 << 20
 """For what cannot be streamed, and for what is packed tighter than real data ever is."""
 MAX_EXPANSION = 200
+_MEASURED_PACKED_BYTES = 32 << 20
 PEEKED_ROWS = 200
 _PEEKED_BYTES = 4096
 UNNAMED = ""
@@ -129,8 +131,8 @@ def refuse_bomb(path: Path, expanded: int, packed: int) -> None:
 
 
 class _Gunzipped(gzip.GzipFile):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        super().__init__(fileobj=file)
         self._path, self._packed = path, path.stat().st_size
 
     def readinto(self, buffer: Any) -> int:
@@ -176,6 +178,22 @@ def _is_zlib(start: bytes) -> bool:
     return False
 
 
+@functools.lru_cache(1024)
+def _measure(unpack: Any, path: Path, *_state: int) -> None:
+    """Refuses a file that expands too far before any row is parsed, which is far slower.
+
+    A large file whose start is nowhere near the limit is left to the check that reading makes.
+    So is damage, which reading can place.
+    """
+    buffer, expanded = bytearray(1 << 20), 0
+    with contextlib.suppress(OSError, EOFError, zlib.error), path.open("rb") as file:
+        unpacked = unpack(path, file)
+        while count := unpacked.readinto(buffer):
+            expanded += count
+            if file.tell() > max(_MEASURED_PACKED_BYTES, 4 * expanded // MAX_EXPANSION):
+                return
+
+
 @contextlib.contextmanager
 def open_bytes(path: Path, packed: bool = True) -> Iterator[BinaryIO]:
     """Opens a file, through gzip or zlib if it may be `packed` and is, and explains failures."""
@@ -185,8 +203,10 @@ def open_bytes(path: Path, packed: bool = True) -> Iterator[BinaryIO]:
             if not ((is_gzip := start.startswith(b"\x1f\x8b\x08")) or _is_zlib(start)):
                 yield file
                 return
-            raw: Any = _Gunzipped(path) if is_gzip else _Inflated(path, file)
-            with io.BufferedReader(raw, 1 << 20) as unpacked:
+            unpack: Any = _Gunzipped if is_gzip else _Inflated
+            found = path.stat()
+            _measure(unpack, path, found.st_size, found.st_mtime_ns)
+            with io.BufferedReader(unpack(path, file), 1 << 20) as unpacked:
                 yield unpacked
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"

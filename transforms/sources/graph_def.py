@@ -72,7 +72,7 @@ def _parse(file: Path, is_binary: bool, graph: GraphDef) -> None:
         if is_binary:
             graph.ParseFromString(file.read_bytes())
         else:
-            text_format.Parse(read_text(file), graph)
+            text_format.Parse(read_text(file, MAX_PROTO_BYTES), graph)
     except (message.DecodeError, text_format.ParseError) as error:
         raise ExportError(
             f"{file} is cut short or damaged ({str(error)[:200]}). Copy it again."

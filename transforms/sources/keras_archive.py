@@ -69,6 +69,8 @@ def _read_json(path: Path, weights: Path) -> KerasArchive:
 
 def _read_folder(path: Path) -> KerasArchive:
     _check_hdf5(path / WEIGHTS, path, (path / WEIGHTS).stat().st_size)
+    for file in path.glob("*.json"):
+        _check_config_size(path, file.name, file.stat().st_size)
     config, notes = _parse((path / "config.json").read_bytes()), path / "metadata.json"
     metadata = _parse(notes.read_bytes()) if notes.is_file() else {}
     return KerasArchive(path, path, False, config, _version(metadata, config))
@@ -109,6 +111,7 @@ def _read_hdf5(path: Path) -> KerasArchive:
             f"{path} holds only weights, and no model. Give the model's JSON beside it as the "
             "source, or a builder (file.py:function) that makes the model and calls load_weights."
         )
+    _check_config_size(path, "model_config", len(metadata["model_config"]))
     config = _parse(metadata["model_config"])
     return KerasArchive(path, path, True, config, _version(metadata, config))
 

@@ -12,6 +12,7 @@ from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.samples.decoding import read_text
 from export_pipeline.transforms.text import bulleted
 
+MAX_CHARACTERS = 1_000_000_000
 _SPECIALS = ("", "[MASK]", "[UNK]")
 
 
@@ -22,7 +23,7 @@ def specials_of(tokens: list[str]) -> list[str]:
 
 def read_tokens(file: Path) -> list[str]:
     """One token a line. Only a line break separates: a space can be a token."""
-    tokens = read_text(file).split("\n")
+    tokens = read_text(file, MAX_CHARACTERS).split("\n")
     while tokens and not tokens[-1]:
         tokens.pop()
     return tokens
