@@ -43,3 +43,13 @@ def test_format_1_still_answers():
     model = tf.saved_model.load(str(FORMAT_1 / "4"))
     answer = model.signatures["serving_default"](x=tf.ones([1, 64]))
     assert answer["y"].numpy().tolist() == [[64 * 2] * 32]
+
+
+def test_format_1_can_be_ported_again(tmp_path):
+    import numpy as np
+
+    from export_pipeline.transforms.precision.port import port_model
+    from tests.precision.models import assert_answers
+
+    port_model(FORMAT_1 / "4", tmp_path, "int8")
+    assert_answers(tmp_path, np.ones((1, 64), np.float32), np.full((1, 32), 64 * 2), 1e-6)
