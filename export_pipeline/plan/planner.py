@@ -91,9 +91,8 @@ class JobPlanner:
         if size >= _SLOW_TO_HASH_BYTES:
             job = replace(job, glance=identify(settings, inputs, Glances(), import_path).key)
             newest = store.newest()
-            if not (
-                newest and newest.manifest and newest.manifest.notes.get("glance") == job.glance
-            ):
+            notes = newest.manifest.notes if newest and newest.manifest else {}
+            if notes.get("glance") != job.glance:
                 self._on_change()
         identity = identify(settings, inputs, self._checksums, import_path)
         job = replace(

@@ -147,9 +147,8 @@ class _DataFile:
                 if self.is_stopped:
                     return ""
                 ready = buffer[: min(self.written[output.key], output.size) - done]
-                if not (
-                    count := os.preadv(self._descriptor, [ready], self.offsets[output.key] + done)
-                ):
+                count = os.preadv(self._descriptor, [ready], self.offsets[output.key] + done)
+                if not count:
                     raise OSError("the checkpoint was cut short while it was being written")
                 digest.update(ready[:count])
                 done += count
