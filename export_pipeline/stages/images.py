@@ -8,9 +8,9 @@ from typing import Any
 from export_pipeline.stages.resaving import DEFAULT, check_tracing, load_to_resave
 from export_pipeline.stages.weights import widened
 from export_pipeline.stages.work import CLASS_NAMES_FILE, Work
-from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.gate.live import record_live_answers
-from export_pipeline.transforms.images.choosing import Chooser
+from export_pipeline.transforms.images.choosing import Chooser, leaves_pixels_unscaled
 from export_pipeline.transforms.images.signature import ImageSignature
 from export_pipeline.transforms.runtime.runner import ModelRunner
 from export_pipeline.transforms.samples.class_names import read_class_names
@@ -49,10 +49,11 @@ def images(work: Work, folder: Path) -> Work:
         head = chooser.head(names, settings.outputs)
         listed = samples if isinstance(samples, SampleFiles) else None
         scale, why = chooser.scale(listed, settings.label, head)
-        if not why and chooser.feeds_a_layer:
-            work = work.with_notes(
-                f"The model does not scale its pixels, and {IMAGES_SIGNATURE} gives it {scale}. If "
-                f"it was trained on another of {listing(SCALES)}, set `images: {{scale: …}}`."
+        if not why and leaves_pixels_unscaled(runner.model, kept[main]):
+            raise Refused(
+                "The model does not scale its pixels, and nothing shows what it was trained on. "
+                f"A wrong guess gives wrong classes, so set `images: {{scale: {scale}}}`, or "
+                f"whichever it was of {listing(SCALES)}."
             )
     recipe, takes = replace(chooser.recipe, scale=scale), chooser.takes
     notes = asdict(recipe) | {"why": why or "the default", "signature": main}

@@ -107,8 +107,9 @@ def test_the_gate_refuses_a_signature_that_disagrees_with_the_models(home, tmp_p
     monkeypatch.setattr(
         ImageSignature, "function", lambda self: function(replace(self, names=self.names[::-1]))
     )
+    keys = {"class_names": home / "names.txt", "images": {"scale": "0..1"}}
     with pytest.raises(Refused, match="'class_name' of serving_images"):
-        run(tmp_path, home / "source", port, verify, class_names=home / "names.txt")
+        run(tmp_path, home / "source", port, verify, **keys)
 
 
 def test_arrays_show_the_scale_and_vouch_for_int8(home, tmp_path):
@@ -135,12 +136,18 @@ def test_one_logit_and_a_fixed_batch_of_open_size(home, tmp_path):
         return {"y": tf.reshape(x, [1, 48]) @ kernel[:, 1:] - 100}
 
     source = save(tmp_path / "source", logit, (1, None, None, 3))
-    keys = {"class_names": home / "names.txt", "images": {"size": "4"}}
+    keys = {"class_names": home / "names.txt", "images": {"size": "4", "scale": "0..255"}}
     work = run(tmp_path, source, **keys)
 
     names = [answer(work.reference, picture(n, "L"))["class_name"][0] for n in (99, 101)]
     assert names == [b"shade", b"light"]
-    assert "does not scale its pixels" in work.warnings[0]
+
+
+def test_a_scale_that_nothing_shows_is_not_guessed(tmp_path):
+    source = save(tmp_path / "source", lambda x, kernel: {"y": tf.reshape(x, [-1, 48]) @ kernel})
+
+    with pytest.raises(Refused, match=r"does not scale its pixels.*`images: \{scale: 0..255\}`"):
+        run(tmp_path, source, images=True)
 
 
 @pytest.mark.parametrize(

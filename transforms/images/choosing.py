@@ -26,6 +26,7 @@ from export_pipeline.transforms.samples.images import FOLDER, IMAGE, ImageTable,
 from export_pipeline.transforms.samples.pixels import PLAIN, SCALES, Recipe, layout_of
 from export_pipeline.transforms.samples.specs import BadValue, dtype_text
 from export_pipeline.transforms.savedmodel.endpoints import Arrays, endpoints
+from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.shapes import shape_text
 from export_pipeline.transforms.text import listing, suggestion
 
@@ -33,6 +34,12 @@ _USUAL_SIDE = 224
 _MOST_TRIED = 48
 _BATCH = 16
 _PRODUCTS = ("Conv", "Depthwise", "MatMul", "_Fused")
+
+
+def leaves_pixels_unscaled(model: SavedModel, signature: str) -> bool:
+    """Whether an input reaches the weights as it comes, so that the graph shows no scale."""
+    usages, inputs = InputUsages(model), endpoints(model.signatures[signature].inputs).values()
+    return any(op.startswith(_PRODUCTS) for one in inputs for op in usages.of_input(one).ops)
 
 
 class Chooser:
@@ -49,12 +56,6 @@ class Chooser:
                 f"`images`: the scale {self.recipe.scale} does not suit {self._described()}. "
                 f"The choices are {listing(self._scales())}."
             )
-
-    @property
-    def feeds_a_layer(self) -> bool:
-        """Whether pixels reach the weights as they come, so that the model scales nothing."""
-        usage = InputUsages(self._runner.model).of_input(self._inputs[self.takes.name])
-        return any(op.startswith(_PRODUCTS) for op in usage.ops)
 
     def head(self, names: Sequence[str], kinds: Mapping[str, str]) -> Head | None:
         """Of several that fit, such as logits and their softmax, all must decide alike."""
@@ -142,7 +143,7 @@ class Chooser:
         better = (name for name in others if not right(PLAIN).all() and beats(name, PLAIN))
         best = max(better, key=lambda name: right(name).sum(), default=PLAIN)
         why = f"which gets {right(best).sum()} of {len(files)} samples right"
-        is_shown = best != PLAIN or all(beats(PLAIN, name) for name in others)
+        is_shown = best != PLAIN or right(PLAIN).all() or all(beats(PLAIN, n) for n in others)
         return best, why if is_shown else None
 
     def _answer(self, recipe: Recipe, files: Sequence[bytes]) -> Arrays:
