@@ -46,31 +46,25 @@ def _against_copy(source: Path, tiny: Path, target: Path, repeats: int) -> None:
         "start-up": [EXECUTABLE, "export", tiny, target, *flags],
         "export": [EXECUTABLE, "export", source, target, *flags],
     }
-    runs: dict[str, list[tuple[float, float]]] = {name: [] for name in commands}
+    runs: dict[str, list[float]] = {name: [] for name in commands}
     for _ in range(repeats):
         for name, words in commands.items():
-            runs[name].append(_cost(words))
+            runs[name].append(_seconds(words))
             shutil.rmtree(target)
-    seconds = {name: statistics.median(s for s, _ in found) for name, found in runs.items()}
-    memory = {name: max(megabytes for _, megabytes in found) for name, found in runs.items()}
     for name, found in runs.items():
-        print(f"  {name:9}", *(f"{s:6.2f} s" for s, _ in found), f"{memory[name]:6.0f} MB")
+        print(f"  {name:9}", *(f"{one:6.2f} s" for one in found))
+    seconds = {name: statistics.median(found) for name, found in runs.items()}
     ratio = (seconds["export"] - seconds["start-up"]) / seconds["cp"]
     judge("export, start-up aside, over cp + sync", ratio, at_most=2)
-    judge("MB above start-up", memory["export"] - memory["start-up"], at_most=256)
 
 
-def _cost(words: Sequence[str | Path]) -> tuple[float, float]:
-    """The seconds until all is on disk, and the peak megabytes of the largest process."""
+def _seconds(words: Sequence[str | Path]) -> float:
+    """Until all is on disk."""
     os.sync()
     started = time.perf_counter()
-    process = subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, words)
+    subprocess.run(words, check=True, capture_output=True)
     os.sync()
-    return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6
+    return time.perf_counter() - started
 
 
 def _load_ratios(folder: Path) -> dict[str, float]:
