@@ -10,7 +10,7 @@ from typing import Any
 from export_pipeline import storage
 from export_pipeline.isolation.stopping import interruptible
 from export_pipeline.predict.answers import Answerer, Answers
-from export_pipeline.predict.earlier import holds_answers
+from export_pipeline.predict.earlier import holds_answers, mark
 from export_pipeline.predict.formats import writer_for
 from export_pipeline.predict.formats.sheet import Sheet
 from export_pipeline.predict.inference import ServingHandler, add_inference
@@ -24,7 +24,7 @@ from export_pipeline.transforms.runtime.effects import changes_state
 from export_pipeline.transforms.runtime.loaders import CppModel, LoaderError
 from export_pipeline.transforms.samples.calls import input_specs
 from export_pipeline.transforms.samples.feeds import Feeder
-from export_pipeline.transforms.samples.files import IMAGES_SIGNATURE, SampleFiles
+from export_pipeline.transforms.samples.files import IMAGES_SIGNATURE
 from export_pipeline.transforms.samples.formats import open_table
 from export_pipeline.transforms.samples.generated.examples import example_features
 from export_pipeline.transforms.samples.images import FILE, ImageTable, are_images
@@ -42,7 +42,7 @@ def run(request: PredictRequest, scratch: Path, staging: str) -> PredictResult:
     """Writes the answers to `scratch`/output. Workers read and write under `staging`."""
     runner, spool = Runner(request.beam_options), Spool(staging)
     model = _saved_model(request.model, scratch)
-    table, answerer = _prepare(request, model, storage.fetch_rows(request.input, scratch))
+    table, answerer = _prepare(request, model, scratch)
     pieces = spool.put_rows(table.rows(list({*answerer.feeder.columns, *answerer.kept.values()})))
     if not pieces:
         raise table.no_rows()
@@ -68,6 +68,7 @@ def run(request: PredictRequest, scratch: Path, staging: str) -> PredictResult:
     opened: Any = gzip.open if request.output.lower().endswith(".gz") else open
     with opened(scratch / "output", "wb") as stream:
         writer_for(request.output)(Sheet(tally.read, kept, outputs), stream)
+    mark(scratch / "output")
     listed = tally.listed
     if isinstance(table, ImageTable | ShardTable):
         listed = [
@@ -116,9 +117,8 @@ def _refuse_unloadable(model: SavedModel) -> None:
         ) from error
 
 
-def _prepare(
-    request: PredictRequest, model: SavedModel, file: SampleFiles
-) -> tuple[Table, Answerer]:
+def _prepare(request: PredictRequest, model: SavedModel, scratch: Path) -> tuple[Table, Answerer]:
+    file = storage.fetch_rows(request.input, scratch)
     names = list(model.signatures)
     has_images = are_images(file.files)
     usual = IMAGES_SIGNATURE if has_images and IMAGES_SIGNATURE in names else "serving_default"
@@ -141,8 +141,12 @@ def _prepare(
         [*[FILE] * (has_images and FILE not in outputs), *request.keep], table, outputs
     )
     if not request.force:
-        holds = partial(holds_answers, inputs=inputs, outputs=outputs, kept=kept)
-        storage.refuse_overwriting(request.output, "answers such as this model gives", holds)
+        # Ids beside outputs look just like ids beside labels, so where it can, the mark decides.
+        can_mark = not storage.is_remote(request.output) and mark(scratch)
+        holds = partial(
+            holds_answers, inputs=inputs, outputs=outputs, kept=() if can_mark else kept
+        )
+        storage.refuse_overwriting(request.output, "earlier answers", holds)
     feeder = _feeder(table, input_specs(inputs), request.label, features, kept.values())
     batch_axes = {endpoint.shape[:1] for endpoint in inputs.values() if endpoint.shape}
     unbatched = frozenset(

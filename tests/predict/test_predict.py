@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from export_pipeline import storage
 from export_pipeline.predict import job, spool
+from export_pipeline.predict.earlier import mark
 from export_pipeline.predict.launch import PredictRequest, predict_file
 from export_pipeline.storage.schemes import backend_for
 from export_pipeline.transforms import predict
@@ -270,3 +271,18 @@ def test_in_process_keras_models_run_in_inference_mode(data):
 def test_in_process_an_empty_dataset_is_refused():
     with pytest.raises(ExportError, match="empty"):
         predict(Model().root, batches(X).take(0))
+
+
+@pytest.mark.parametrize(("column", "cell"), [("x", "4"), ("order", "007")])
+def test_labelled_rows_are_not_taken_for_answers(saved, tmp_path, column, cell):
+    (tmp_path / "probe").touch()
+    if not mark(tmp_path / "probe"):
+        pytest.skip("this disk keeps no extended attributes")
+    options = {"signature": "running", "keep": [column]}
+    for _ in range(2):
+        file = written(saved, tmp_path, "a.csv", **options)
+    file.write_text(labelled := f"{column},total\n{cell},5\n")
+
+    with pytest.raises(UsageError, match="--force"):
+        written(saved, tmp_path, "a.csv", **options)
+    assert file.read_text() == labelled

@@ -46,4 +46,4 @@ def test_a_report_replaces_an_earlier_report_and_no_other_page(tmp_path):
 def test_answers_are_told_from_rows_and_from_annotated_answers(tmp_path, name, content, is_answers):
     (file := tmp_path / name).write_text(content)
 
-    assert holds_answers(file, inputs=["x"], outputs=["y"], kept=["id"]) == is_answers
+    assert holds_answers(file, inputs=["x"], outputs=["y"], kept=["id", "x"]) == is_answers
