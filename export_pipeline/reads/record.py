@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib import machinery
 from pathlib import Path
 from typing import Literal, NotRequired, TypedDict
@@ -17,10 +17,12 @@ from export_pipeline import storage
 from export_pipeline.config.fields import FunctionName
 from export_pipeline.transforms.errors import ExportError, rewritten
 from export_pipeline.transforms.hashing import digest
+from export_pipeline.transforms.sources.checkpoint import STATE_FILE
 from export_pipeline.transforms.user_code.functions import is_users
 
 ABSENT = "absent"
 _CHECKSUM = re.compile("[0-9a-f]{64}")
+_MOST_BYTES_TO_HASH_QUICKLY = 8 << 20
 HOME, INHERITED = "<home>/", "<inherited>"
 """In a search path: the function's own folder, and the folders that the caller searches."""
 
@@ -69,11 +71,13 @@ def first_changed(
     return None
 
 
-def refuse_rewritten(reads: Iterable[Read]) -> None:
+def refuse_rewritten(reads: Iterable[Read], state_of: Callable[[str], str]) -> None:
     """For reads just made. A file that the function wrote itself is not among them."""
     for read in reads:
+        if Path(read["path"]).name == STATE_FILE:  # A newer checkpoint is left for the next run.
+            continue
         if read.get("kind") in ("open", "tensorflow") and _CHECKSUM.fullmatch(read["sha256"]):
-            now = state(read["path"])
+            now = state_of(read["path"])
             if _CHECKSUM.fullmatch(now) and now != read["sha256"]:
                 raise rewritten(read["path"])
 
@@ -102,6 +106,15 @@ def state(path: str, pattern: str | None = None) -> str:
         return storage.checksum(path) if has_content else "present"
     except (ExportError, OSError):
         return unknown()
+
+
+def quick_state(path: str, pattern: str | None = None) -> str:
+    """Enough to tell that a local file is being rewritten. It is of no use to a later run."""
+    if pattern is not None or not os.path.isfile(path):  # noqa: PTH113 (it takes any text)
+        return ABSENT
+    found = Path(path).stat()
+    is_small = found.st_size <= _MOST_BYTES_TO_HASH_QUICKLY
+    return state(path) if is_small else digest([found.st_size, found.st_mtime_ns])
 
 
 def variable_state(value: str | None) -> str:

@@ -36,11 +36,16 @@ _HANDS_ON = re.compile(r"<frozen |/(os|_collections_abc|autograph/impl/api|reads
 class Watch:
     """Its hooks are process-wide, so it is for a child process."""
 
-    def __init__(self, function: FunctionName, listed: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        function: FunctionName,
+        listed: Sequence[str] | None = None,
+        state_of: Callable[..., str] = record.state,
+    ) -> None:
         """The `listed` locations are hashed elsewhere. With a list, the user vouches for the
         environment too.
         """
-        self._listed = listed or ()
+        self._listed, self._state_of = listed or (), state_of
         self._environment = dict(os.environ) if listed is None else None
         self._variables: dict[str, Read] = {}
         self._home = record.home_of(function, ()) or Path.cwd()
@@ -71,7 +76,10 @@ class Watch:
             yield
 
     def reads(self, assets: Iterable[str] = ()) -> list[Read]:
-        """The function's file, the local modules and the `assets`, then all else that was noted."""
+        """The function's file, the local modules and the `assets`, then all else that was noted.
+
+        Raises `Refused` if a file has been rewritten since the function read it.
+        """
         modules = {*local_modules(), *map(str, filter(None, [self._installed]))}
         code = [self._code(file, False) for file in sorted(modules)]
         code += [self._code(file, True) for file in assets]
@@ -89,6 +97,7 @@ class Watch:
         found = [
             read for place, read in places if read.get("pattern") != "" or place not in implied
         ]
+        record.refuse_rewritten(found, self._state_of)
         return [*found, *self._through_links(found), *self._variables.values()]
 
     def find_spec(self, name: str, *_: Any) -> None:
@@ -118,7 +127,7 @@ class Watch:
         if self._environment is not None:
             hooks.append((type(os.environ), "__getitem__", self._asked_for))
         if h5py := sys.modules.get("h5py"):
-            hooks.append((h5py.File, "__init__", lambda _, path=None, *__: read(path)))
+            hooks.append((h5py.File, "__init__", self._opened_hdf5))
         return hooks
 
     def _guarded(self, note: Callable[..., None]) -> Callable[..., None]:
@@ -158,8 +167,14 @@ class Watch:
             key = (kind, path if storage.is_remote(path) else str(Path(path).absolute()), pattern)
             if key not in self._reads and is_users(f"{key[1]}/") and not path.endswith(".pyc"):
                 read = self._read(path if Path.cwd() == self._cwd else key[1])
-                read |= {"kind": kind, "sha256": record.state(path, pattern)}
+                read |= {"kind": kind, "sha256": self._state_of(path, pattern)}
                 self._reads[key] = read if pattern is None else read | {"pattern": pattern}
+
+    def _opened_hdf5(self, _file: Any, path: Any = None, mode: str = "r", *_: Any) -> None:
+        if mode in ("w", "w-", "x"):
+            self._wrote(path)
+        else:
+            self._note("tensorflow", path)
 
     def _looked_for(self, path: Any, *_: Any) -> None:
         self._note("glob", path, "")
@@ -239,7 +254,7 @@ class Watch:
         written = not path.exists() or path.stat().st_ctime_ns >= self._since_ns
         generated = written and (is_asset or not path.exists())
         # A module that was edited meanwhile may not be what ran.
-        sha256 = record.state(file) if generated or not written else record.unknown()
+        sha256 = self._state_of(file) if generated or not written else record.unknown()
         return self._read(file) | {"sha256": sha256, "generated": generated}
 
     def _read(self, path: str) -> Read:
@@ -288,7 +303,7 @@ def _calling_first(owner: Any, name: str, note: Callable[..., None]) -> Iterator
     @tf.autograph.experimental.do_not_convert
     def hooked(*arguments: Any, **named: Any) -> Any:
         if arguments:
-            note(*arguments)
+            note(*arguments, *[named["mode"]] if "mode" in named else ())  # Keras names h5py's.
         return original(*arguments, **named)
 
     # The standard library looks `os.stat` up in these.

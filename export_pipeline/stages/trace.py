@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from export_pipeline.config.fields import FunctionName, InMemory
-from export_pipeline.reads.record import refuse_rewritten
+from export_pipeline.config.settings import Settings
+from export_pipeline.reads.record import quick_state
 from export_pipeline.reads.watch import Watch
 from export_pipeline.stages import formats
 from export_pipeline.stages.keras_check import check_keras_models
@@ -63,9 +64,7 @@ def _edited(work: Work, model: SavedModel, folder: Path) -> Work:
 
 def _from_live(work: Work, folder: Path, files: LiveSource | None = None) -> Work:
     settings, kind = work.settings, files.kind if files else "builder"
-    watch = None
-    if isinstance(settings.source, FunctionName) and settings.depends_on is not None:
-        watch = Watch(settings.source, settings.depends_on)
+    watch = _watch_over(settings)
     # A builder's functions may go on reading while they are traced.
     with watch.watching() if watch else contextlib.nullcontext():
         built = load_source(settings, files)
@@ -80,8 +79,8 @@ def _from_live(work: Work, folder: Path, files: LiveSource | None = None) -> Wor
         )
     if watch:
         reads = watch.reads(traced.asset_paths)
-        refuse_rewritten(reads)
-        work = work.with_notes(files_read=reads)
+        if settings.depends_on is not None:
+            work = work.with_notes(files_read=reads)
     source = SourceNotes(kind=kind, modules=[], assets=traced.asset_paths)
     is_callers = isinstance(settings.source, InMemory)
     if kind == "builder" and not is_callers:
@@ -112,6 +111,16 @@ def _from_live(work: Work, folder: Path, files: LiveSource | None = None) -> Wor
     if any(function.keras for function in traced.functions.values()):
         check_keras_models(settings, traced, LiveAnswers(answers).calls if answers else [])
     return replace(work, live_answers=answers)
+
+
+def _watch_over(settings: Settings) -> Watch | None:
+    """Without `depends_on` no record is kept, but a file that is rewritten is still noticed."""
+    builder = settings.source
+    if not isinstance(builder, FunctionName) or isinstance(builder, InMemory):
+        return None
+    if settings.depends_on is None:
+        return Watch(builder, (), quick_state)
+    return Watch(builder, settings.depends_on)
 
 
 def _digests(work: Work, folder: Path, model: SavedModel, built: Any) -> tuple[str, str]:

@@ -72,8 +72,8 @@ def analyse(
         rows = write_shards(tables, columns, used, scratch / "shards")
     if not rows:
         raise ExportError(f"{data} is empty: it has no rows to analyse. Check `preprocess.data`.")
-    reads = [read for read in watch.reads() if not Path(read["path"]).is_relative_to(scratch)]
     transform = _run(function.function, columns, scratch, output, Runner(beam_options))
+    reads = [read for read in watch.reads() if not Path(read["path"]).is_relative_to(scratch)]
     metadata = tft.DatasetMetadata(schemas.as_schema(columns))
     metadata_io.write_metadata(metadata, str(transform / tft.TFTransformOutput.RAW_METADATA_DIR))
     types = {feature: columns[feature].type for feature in sorted(used)}

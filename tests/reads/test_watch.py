@@ -8,8 +8,9 @@ import pytest
 import tensorflow as tf
 
 from export_pipeline.config.fields import FunctionName
-from export_pipeline.reads.record import digests, first_changed
+from export_pipeline.reads.record import digests, first_changed, quick_state, state
 from export_pipeline.reads.watch import Watch
+from export_pipeline.transforms.errors import Refused
 from export_pipeline.transforms.user_code import functions
 from tests.pipeline.project import write
 
@@ -38,6 +39,7 @@ FILES = {
 TABLE = (
     "tf.lookup.StaticHashTable(tf.lookup.TextFileInitializer(GAIN, 'string', -2, 'int64', -1), 0)"
 )
+MODULES = ("b", "local", "extra", "tabnanny", "space", "space.inner", "space.more")
 EDIT, FLAG, PART = {"gain.txt": "3"}, {"flag": ""}, {"parts/2.txt": ""}
 
 WAYS = {
@@ -76,18 +78,20 @@ class Project:
         self.folder = write(folder, FILES | {"b.py": HEAD + line})
         self.function = FunctionName(f"{folder}/b.py:build")
 
-    def call(self):
+    def call(self, state_of=state):
         """Leaves this process as it was, as a child would."""
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(sys, "path", list(sys.path))
             patch.setattr(sys, "meta_path", list(sys.meta_path))
             patch.setattr(sys, "path_importer_cache", {})
             patch.setattr(functions, "_files_run", set())
-            with (watch := Watch(self.function)).watching():
+            with (watch := Watch(self.function, None, state_of)).watching():
                 functions.call_builder(self.function, {})
-            self.reads = watch.reads()
-        for name in ("b", "local", "extra", "tabnanny", "space", "space.inner", "space.more"):
-            sys.modules.pop(name, None)
+            try:
+                self.reads = watch.reads()
+            finally:
+                for name in MODULES:
+                    sys.modules.pop(name, None)
         return digests(self.reads)
 
     def changed(self):
@@ -152,10 +156,21 @@ def test_what_the_function_writes_is_no_input(project):
         "tmp = tempfile.mkdtemp(); state = tf.train.Checkpoint(w=tf.Variable(np.random.rand())); "
         "state.read(state.write(tmp + '/c')); state.read(state.write('kept/c')); "
         "os.makedirs('logs', exist_ok=True); open('logs/l', 'a').write('x'); open('logs/l').read()"
+        "; file = h5py.File('w.h5', mode='w'); file['w'] = np.random.rand(); file.close()"
     )
     before = made.call()
     assert made.changed() is None
     assert made.call() == before
+
+
+@pytest.mark.parametrize("state_of", [state, quick_state])
+def test_a_file_that_another_process_rewrites_meanwhile_is_refused(project, state_of):
+    with pytest.raises(Refused, match=r"gain\.txt was written to"):
+        project("open(GAIN).read(); os.system('echo 3 > gain.txt')").call(state_of)
+    project("open(GAIN).read(); os.system('touch gain.txt')").call(state_of)
+    project(
+        "os.system('echo 1 > checkpoint'); open('checkpoint'); os.system('echo 2 > checkpoint')"
+    ).call(state_of)
 
 
 def test_a_moved_project_needs_no_absolute_path(project, monkeypatch):
