@@ -89,6 +89,18 @@ def test_a_tf1_saver_restores_a_published_checkpoint_and_the_gate_can_refuse_one
         through([verify], tmp_path, work)
 
 
+@pytest.mark.parametrize(("data", "is_kept"), [("rows.csv", True), ("/acme/rows.csv", False)])
+def test_a_tf1_graph_goes_along_unless_it_holds_a_path(tmp_path, data, is_kept):
+    with tf.Graph().as_default(), v1.Session() as session:
+        tf.io.read_file(data)
+        session.run(v1.get_variable("w", [1]).initializer)
+        prefix = v1.train.Saver(sharded=True).save(session, str(tmp_path / "ckpt"))
+    work = export(tmp_path, prefix, format="checkpoint")
+
+    assert (work.result / "ckpt.meta").exists() == is_kept
+    assert ("absolute paths" in str(work.warnings)) != is_kept
+
+
 def test_a_mixed_keras_file_keeps_weights_and_slots_and_the_gate_can_refuse_one(tmp_path, trained):
     restore, answers, _ = trained
     work = export(tmp_path, NET, weights=[restore], format="keras", precision="mixed_float16")
@@ -157,6 +169,16 @@ def test_a_change_that_only_training_sees_changes_a_builders_digest(tmp_path):
         return work.notes["source"]["digest"]
 
     assert digest(0.1) == digest(0.1) != digest(0.2)
+
+
+def with_lambda():
+    return keras.Sequential([keras.Input((2,), name="x"), keras.layers.Lambda(lambda x: 2 * x)])
+
+
+def test_the_bytecode_in_a_keras_file_names_no_folder(tmp_path):
+    work = export(tmp_path, f"{__name__}:with_lambda", format="keras")
+    layer = keras.models.load_model(work.result / "model.keras", safe_mode=False).layers[0]
+    assert layer.function.__code__.co_filename == "test_formats.py"
 
 
 def test_the_keras_format_needs_a_keras_model(tmp_path):

@@ -1,5 +1,6 @@
 """Makes a SavedModel of a TF1 checkpoint and its `.meta` graph. No weight is read or copied."""
 
+import re
 from pathlib import Path
 
 import tensorflow as tf
@@ -27,6 +28,7 @@ from export_pipeline.transforms.traversal import reachable
 
 _VARIABLE_COLLECTIONS = ("variables", "trainable_variables", "local_variables")
 _SHOWN = 8
+_ABSOLUTE_PATH = re.compile(rb"""(^|[_'":])(/[\w.@ -]+){2}|^\w+://|^[A-Za-z]:\\""")
 
 
 def meta_file(prefix: Path) -> Path:
@@ -70,6 +72,16 @@ def placeholders_in(prefix: Path) -> list[str]:
     """The tensors that the graph expects to be fed, to help whoever writes its signature."""
     nodes = _parse(meta_file(prefix)).graph_def.node
     return [f"{node.name}:0" for node in nodes if node.op == "Placeholder"][:_SHOWN]
+
+
+def holds_paths(prefix: Path) -> bool:
+    """Whether the graph names files by absolute paths, as tables and input pipelines do."""
+    for _, node in Program(_parse(meta_file(prefix))).nodes():
+        for value in node.attr.values():
+            texts = (value.s, *value.list.s, *value.tensor.string_val)
+            if any(_ABSOLUTE_PATH.search(text) for text in texts if b".ATTRIBUTES" not in text):
+                return True
+    return False
 
 
 def _parse(file: Path) -> MetaGraphDef:

@@ -29,8 +29,8 @@ class Format(Protocol):
     def check(self, built: Any) -> None:
         """Raises if it cannot hold this live source."""
 
-    def write(self, work: Work, result: Path) -> str:
-        """Fills the folder to publish, and returns the source's precision."""
+    def write(self, work: Work, result: Path) -> tuple[str, list[str]]:
+        """Fills the folder to publish. Returns the source's precision, and any warnings."""
 
     def reload(self, work: Work, result: Path, folder: Path) -> Any:
         """Loads the result as its users will. None, if no model comes of that."""
@@ -70,14 +70,17 @@ def write_result(work: Work, folder: Path) -> Work:
     assert work.reference
     settings, result = work.settings, folder / "result"
     result.mkdir(parents=True, exist_ok=True)
-    source_precision = FORMATS[settings.format].write(work, result)
+    source_precision, warnings = FORMATS[settings.format].write(work, result)
     copy_folder(work.reference / FINETUNE_LOGS, result / FINETUNE_LOGS)
     plan = {
         "precision": settings.precision or source_precision,
         "source_precision": source_precision,
     }
     return replace(work, result=result).with_notes(
-        plan=plan | {"tensors": [], "dropped": []}, stripped=[], source_bytes=_source_bytes(work)
+        *warnings,
+        plan=plan | {"tensors": [], "dropped": []},
+        stripped=[],
+        source_bytes=_source_bytes(work),
     )
 
 

@@ -8,6 +8,7 @@ from export_pipeline.stages.loading import load_source
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.savedmodel.writing import copy_folder
+from export_pipeline.transforms.sources.meta_graph import holds_paths, meta_file
 from export_pipeline.transforms.sources.source import renamings
 from export_pipeline.transforms.tracing.save import save_traced
 from export_pipeline.transforms.weights import training
@@ -20,7 +21,7 @@ def check(built: Any) -> None:
     """The weights of any model will do."""
 
 
-def write(work: Work, result: Path) -> str:
+def write(work: Work, result: Path) -> tuple[str, list[str]]:
     state = _state(work, result.parent)
     stored = {value.dtype.name for value in state.values.values()}
     if work.settings.precision and (narrow := stored & {"float16", "bfloat16"}):
@@ -31,9 +32,21 @@ def write(work: Work, result: Path) -> str:
     training.publish_checkpoint(state, result, is_one_object=bool(work.training or state.model))
     if state.model:
         copy_folder(state.path / "assets", result / "assets")
-    elif (graph := Path(f"{work.traced}.meta")).is_file() and not _is_remapped(work):
-        shutil.copyfile(graph, result / f"{PREFIX}.meta")
-    return "float32"
+    return "float32", [] if state.model else _copy_graph(work, result)
+
+
+def _copy_graph(work: Work, result: Path) -> list[str]:
+    """A TF1 `.meta` goes along, unless it has paths: without their folders it would not run."""
+    assert work.traced
+    if not (graph := meta_file(work.traced)).is_file() or _is_remapped(work):
+        return []
+    try:
+        if holds_paths(work.traced):
+            return [f"{graph.name} was left out: it holds absolute paths. The weights are whole."]
+    except ExportError as error:
+        return [f"The graph was left out: {error}"]
+    shutil.copyfile(graph, meta_file(result / PREFIX))
+    return []
 
 
 def reload(work: Work, result: Path, folder: Path) -> Any:

@@ -1,9 +1,12 @@
 """`format: keras`: one `.keras` file, with the optimizer's state."""
 
 import json
+import marshal
 import zipfile
 from pathlib import Path
+from types import CodeType
 from typing import Any
+from unittest import mock
 
 from export_pipeline.stages.loading import load_source
 from export_pipeline.stages.work import Work
@@ -24,7 +27,7 @@ def check(built: Any) -> None:
         )
 
 
-def write(work: Work, result: Path) -> str:
+def write(work: Work, result: Path) -> tuple[str, list[str]]:
     model = load_source(work.settings) if work.training else None
     check(model)
     assert work.training
@@ -33,7 +36,7 @@ def write(work: Work, result: Path) -> str:
     if work.settings.precision not in (None, source_precision):
         model = policy.switch_precision(model, work.settings.precision)
     _save(model, result / KERAS_FILE)
-    return source_precision
+    return source_precision, []
 
 
 def reload(work: Work, result: Path, folder: Path) -> Any:
@@ -45,8 +48,17 @@ def reload(work: Work, result: Path, folder: Path) -> Any:
 
 
 def _save(model: Any, file: Path) -> None:
-    model.save(str(file))
+    dumps = marshal.dumps  # Keras stores a lambda as bytecode, which names its file.
+    with mock.patch("marshal.dumps", lambda code, *more: dumps(_without_folder(code), *more)):
+        model.save(str(file))
     # A float32 model's config cannot say which layers a later switch must leave alone.
     with zipfile.ZipFile(file, "a") as archive:
         if pinned := policy.pinned_layers(model):
             archive.comment = json.dumps({PINNED: pinned}).encode()
+
+
+def _without_folder(code: Any) -> Any:
+    if not isinstance(code, CodeType):
+        return code
+    inner = tuple(map(_without_folder, code.co_consts))
+    return code.replace(co_filename=Path(code.co_filename).name, co_consts=inner)
