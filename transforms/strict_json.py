@@ -16,6 +16,7 @@ def dumps(document: Any, *, non_finite_as_text: bool = False, indent: int | None
                 return {str(key): plain(item) for key, item in value.items()}
             case list() | tuple():
                 return [plain(item) for item in value]
+        value = value.numpy() if hasattr(value, "numpy") else value  # A tensor or a variable.
         return plain(value.tolist()) if hasattr(value, "tolist") else value
 
     separators = None if indent else (",", ":")

@@ -13,6 +13,8 @@ from export_pipeline.config.fields import InMemory
 from export_pipeline.config.loading import settings_from
 from export_pipeline.config.settings import Settings
 from export_pipeline.plan.result import Result
+from export_pipeline.transforms.errors import UsageError
+from export_pipeline.transforms.redaction import texts_in
 from export_pipeline.transforms.sources.source import renamings
 from export_pipeline.versions.scratch import private_folder
 
@@ -28,8 +30,10 @@ def for_stages(
             settings = check_keys(keys)
             keys.pop("depends_on", None)  # No file can vouch for what is in memory.
             restore = settings.to_train_on and bool(settings.weights)  # Those pass through it.
-            source = in_memory(keys["source"], keys.pop("args", None) or {}, restore=restore)
-            keys["source"] = stack.enter_context(source)
+            args = keys.get("args") or {}
+            keys["source"] = stack.enter_context(in_memory(keys["source"], args, restore=restore))
+            # The objects stay here. Stages need only the words to keep out of what they write.
+            keys["args"] = {name: list(texts_in(value)) for name, value in args.items()}
         if not _are_objects(keys.get("samples")):
             yield keys, lambda result: result
             return
@@ -50,7 +54,9 @@ def check_keys(keys: Mapping[str, Any]) -> Settings:
     """Raises UsageError for a bad key. It touches neither the source nor the samples."""
     checked = {"name": "model", **keys, "source": "caller:model"}
     if _are_objects(keys.get("samples")):  # They may bring their labels.
-        checked |= {"samples": "samples", "label": keys.get("label") or "label"}
+        if hasattr(label := keys.get("label"), "__len__") and not isinstance(label, str):
+            raise UsageError("`label` is a column's name. Give the labels as `samples=(x, y)`.")
+        checked |= {"samples": "samples", "label": label or "label"}
     return settings_from(checked, Path.cwd(), check_files=False)
 
 

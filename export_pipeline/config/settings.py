@@ -9,6 +9,7 @@ from export_pipeline.config import values
 from export_pipeline.config.fields import (
     FunctionField,
     FunctionName,
+    InMemory,
     KeyProblem,
     LocationField,
     Section,
@@ -291,7 +292,8 @@ def idle_keys(given: Mapping[str, Any]) -> dict[str, str]:
     """The keys that are set but could do nothing for lack of another, each with the reason."""
     idle = {}
     source = str(given.get("source") or "").strip()
-    if given.get("args") and not FunctionName.PATTERN.fullmatch(source):
+    is_builder = isinstance(given.get("source"), InMemory) or FunctionName.PATTERN.fullmatch(source)
+    if given.get("args") and not is_builder:
         idle["args"] = "are for a builder, and `source` is not one (file.py:function)"
     if given.get("weights") and not source:
         idle["weights"] = "change a model, and there is no `source`"

@@ -92,6 +92,7 @@ def test_weight_steps_leave_the_live_model_alone(tmp_path):
         (lambda x: x, {}, "takes 'x'"),
         (tf.function(lambda x: x), {}, "no input signature"),
         (tf.Module(), {"args": {"a": 1}}, "is a model already"),
+        (tf.Module(), {"samples": np.ones(3), "label": np.ones(3)}, r"samples=\(x, y\)"),
         (tf.Module(), {"precison": "int8"}, "unknown key"),
         (tf.Module(), {"metadata": {"log": "x" * 70_000}}, "limit of 64 KiB"),
     ],
@@ -106,3 +107,18 @@ def test_an_unknown_column_is_told_of_without_our_files(tmp_path):
     serve = tf.function(lambda x: x, input_signature=SPEC)
     with pytest.raises(ExportError, match=r"^`samples` has no column for the label 'z'"):
         export(serve, tmp_path / "m", samples={"x": [1.0], "y": [1.0]}, label="z")
+
+
+def test_a_report_holds_no_argument_of_a_builder_in_memory(tmp_path):
+    def build(token):
+        raise PermissionError(f"{token} has expired")
+
+    with pytest.raises(ExportError, match="hunter2 has expired"):
+        export(build, tmp_path / "m", args={"token": "hunter2"}, report=tmp_path / "report.html")
+    assert "[withheld] has expired" in (tmp_path / "report.html").read_text()
+
+
+def test_metadata_takes_the_value_of_a_tensor(tmp_path):
+    notes = {"step": keras.Variable(7, dtype="int32"), "loss": tf.constant(0.5)}
+    result = export(tf.Module(), tmp_path / "m", metadata=notes, dry_run=True)
+    assert result.notes["metadata"] == {"step": 7, "loss": 0.5}

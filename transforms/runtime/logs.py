@@ -1,5 +1,6 @@
 """Requests and answers on disk, as TensorFlow Serving keeps them: a TFRecord of PredictionLogs."""
 
+import inspect
 import itertools
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -36,6 +37,6 @@ def write_logs(file: Path, logs: Iterable[PredictionLog]) -> None:
 
 
 def read_logs(file: Path, most: int | None = None) -> list[PredictionLog]:
-    # Starting tf.data would take a sixth of a small model's whole check.
-    records = tf.compat.v1.io.tf_record_iterator(str(file))
+    # Starting tf.data would take a sixth of a small model's whole check. The wrapper would warn.
+    records = inspect.unwrap(tf.compat.v1.io.tf_record_iterator)(str(file))
     return [PredictionLog.FromString(record) for record in itertools.islice(records, most)]
