@@ -20,6 +20,7 @@ from export_pipeline.predict.spool import Spool
 from export_pipeline.runners import Runner
 from export_pipeline.stages.work import manifest_in
 from export_pipeline.transforms.errors import ExportError, UsageError, brief
+from export_pipeline.transforms.images.choosing import leaves_pixels_unscaled
 from export_pipeline.transforms.runtime.effects import changes_state
 from export_pipeline.transforms.runtime.loaders import CppModel, LoaderError
 from export_pipeline.transforms.samples.calls import input_specs
@@ -43,6 +44,7 @@ def run(request: PredictRequest, scratch: Path, staging: str) -> PredictResult:
     runner, spool = Runner(request.beam_options), Spool(staging)
     model = _saved_model(request.model, scratch)
     table, answerer = _prepare(request, model, scratch)
+    caution = _caution(table, model, answerer.signature)
     pieces = spool.put_rows(table.rows(list({*answerer.feeder.columns, *answerer.kept.values()})))
     if not pieces:
         raise table.no_rows()
@@ -80,7 +82,7 @@ def run(request: PredictRequest, scratch: Path, staging: str) -> PredictResult:
         tally.rejected,
         listed,
         table.unit,
-        _caution(table, model, answerer.signature),
+        caution,
     )
 
 
@@ -91,9 +93,12 @@ def _caution(table: Table, model: SavedModel, signature: str) -> str | None:
         and not table.location.images
         and any(spec.dtype.kind == "f" for spec in inputs)
     ):
+        advice = "export it with `images`, and give `predict` that version."
+        if leaves_pixels_unscaled(model, signature):
+            raise UsageError(f"The model does not scale its pixels. To say how to, {advice}")
         return (
             "The images were stretched to fit, with pixels from 0 to 255. For a model that was "
-            "trained otherwise, export it with `images`, and give that version."
+            f"trained otherwise, {advice}"
         )
     return None
 

@@ -192,3 +192,7 @@ def test_export_verify_and_predict(home, tmp_path):
     first, _ = map(json.loads, (tmp_path / "answers.jsonl").read_text().splitlines())
     assert (first["file"], first["class_name"]) == ("a.png", "light")
     assert "new/b.txt: it is no JPEG" in done.stderr
+
+    done = command("predict", home / "source", "new", "guessed.jsonl", cwd=tmp_path, expect=2)
+    assert "does not scale its pixels" in done.stderr
+    assert not (tmp_path / "guessed.jsonl").exists()
