@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from export_pipeline.stages.verify import verify
 from export_pipeline.transforms.errors import Refused
+from export_pipeline.transforms.savedmodel.model import SavedModel
 from tests.gate.models import IDS, X, ported, save, save_samples, traced
 
 PAIRS = tf.TensorSpec([None, 2], name="pairs")
@@ -33,6 +34,29 @@ def test_a_gap_between_large_inputs_needs_samples(tmp_path, head):
         gate(source, tmp_path / "made-up", precision="float16")
     samples = save_samples(tmp_path / "rows.npz", pairs=RANDOM.normal(size=(200, 2)))
     assert gate(source, tmp_path / "real", precision="float16", samples=samples)["rows"] == 200
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_tiny_weights_of_a_huge_feature_stay_float32(tmp_path, transposed):
+    first, second = (RANDOM.normal(size=(rows, 64)).astype(np.float32) for rows in (2, 64))
+    first[0] *= 1e-9
+    second[0] *= 1e-9  # This unit has only died.
+    first, second = tf.Variable(first.T if transposed else first), tf.Variable(second)
+    serve = traced(lambda x: {"y": tf.matmul(x, first, transpose_b=transposed) @ second}, PAIRS)
+    result = ported(save(tmp_path / "source", serve, first, second), tmp_path, precision="float16")
+    model, x = SavedModel(result.result), tf.constant([[1.7e9, 1]])
+    assert [encoding.shape for encoding in model.checkpoint.encodings.values()] == [(64, 64)]
+    answer = tf.saved_model.load(str(model.folder)).signatures["serving_default"](pairs=x)
+    np.testing.assert_allclose(answer["y"], serve(x)["y"], atol=0.05)
+
+
+@pytest.mark.parametrize(("middle", "narrowed"), [(1990, 0), (1, 1)])
+def test_a_kernel_whose_bias_cancels_a_large_input_stays_float32(tmp_path, middle, narrowed):
+    kernel = weight(2, 64)
+    bias = tf.Variable(-middle * kernel[0])
+    source = save(tmp_path / "source", traced(lambda x: x @ kernel + bias, PAIRS), kernel, bias)
+    result = ported(source, tmp_path, precision="bfloat16").result
+    assert len(SavedModel(result).checkpoint.encodings) == narrowed
 
 
 def test_one_answer_to_all_made_up_inputs_vouches_for_nothing(tmp_path):

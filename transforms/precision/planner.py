@@ -29,6 +29,10 @@ from export_pipeline.transforms.savedmodel.draft import Draft
 Choice = tuple[str, str]
 """A storage type, and why it was chosen."""
 
+_TINY_WEIGHTS = 1e-15, 2.0**-18
+"""float16 rounds these by about 1% or more. Smaller ones have died: no feature is that large."""
+_HUGE_BIAS = 100
+
 
 class PrecisionPlanner:
     """Plans ports of one draft, reading its weights at most once."""
@@ -75,6 +79,8 @@ class PrecisionPlanner:
             return f"its largest value, {peak:.3g}, is beyond {storage}"
         if 0 < peak < float(limits.smallest_normal):
             return f"its largest value, {peak:.3g}, is too small for {storage}"
+        if storage in ("float16", "bfloat16") and (why := self._raw_feature(key, storage)):
+            return why
         if isinstance(encoding, Int8) and encoding.tail_bits and self._usages[key].only_gathered:
             return f"as {storage} it could not stay narrow in memory"
         exact = 1 if isinstance(encoding, Int8) else 2 / float(limits.eps)
@@ -89,6 +95,18 @@ class PrecisionPlanner:
             return f"its weight stays float32: {encoding}"
         is_free = self._usages[key].flow.exclusive
         return None if is_free else "its weight shares a function's argument with another"
+
+    def _raw_feature(self, key: str, storage: str) -> str | None:
+        """Signs of an input so large that rounding harms it, which made-up inputs would miss."""
+        usage, (least, most) = self._usages[key], _TINY_WEIGHTS
+        if not usage.weighs_raw_inputs(self._flows):
+            return None
+        large = (k for k, peak in self._peaks.items() if peak > _HUGE_BIAS * self._peaks[key] > 0)
+        if any(self._usages[bias].is_bias_of(usage) for bias in large):
+            return "its huge bias may cancel a large input, such as a year"
+        peaks = survey.peaks_along(self.draft.chunks(key), usage.shape, usage.summed_axes()[0])
+        is_lost = storage == "float16" and ((least < peaks) & (peaks < most)).any()
+        return "an input has tiny weights, as a timestamp has" if is_lost else None
 
     def _largest_id(self, key: str) -> float:
         """Whole numbers that are summed in a product are a model that was quantised before."""

@@ -40,16 +40,22 @@ def peak(chunks: Iterable[np.ndarray]) -> float:
 
 def largest_whole(chunks: Iterable[np.ndarray], columns: int) -> float:
     """The largest magnitude in the columns that hold only whole numbers. Most weights have none."""
-    are_whole, peaks, start = np.ones(columns, bool), np.zeros(columns), 0
-    for chunk in chunks:
-        before = start % columns
-        rows = np.pad(chunk.astype(np.float32), (before, -(before + chunk.size) % columns))
-        rows, start = rows.reshape(-1, columns), start + chunk.size
+    are_whole, peaks = np.ones(columns, bool), np.zeros(columns)
+    for _, rows in _rows(chunks, columns):
         are_whole &= (rows == np.rint(rows)).all(axis=0)
         if not are_whole.any():
             return 0
         peaks = np.maximum(peaks, np.abs(rows).max(axis=0, initial=0))
     return float(peaks[are_whole].max())
+
+
+def peaks_along(chunks: Iterable[np.ndarray], shape: tuple[int, ...], axis: int) -> np.ndarray:
+    """For each position along one axis of a matrix, the largest magnitude there."""
+    peaks = np.zeros(shape[axis])
+    for first, rows in _rows(chunks, shape[1]):
+        part = peaks if axis else peaks[first : first + len(rows)]
+        np.maximum(part, np.abs(rows).max(axis=1 - axis, initial=0), out=part)
+    return peaks
 
 
 def rounded(encoding: Encoding, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
@@ -69,6 +75,16 @@ def relative_error(exact: Iterable[np.ndarray], approximate: Iterable[np.ndarray
         noise += float(np.square(got - wanted).sum())
         signal += float(np.square(wanted).sum())
     return math.sqrt(noise / signal) if signal else float(noise > 0)
+
+
+def _rows(chunks: Iterable[np.ndarray], columns: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Each chunk as whole rows, padded with zeros, and the number of the first."""
+    start = 0
+    for chunk in chunks:
+        first, before = divmod(start, columns)
+        rows = np.pad(chunk.astype(np.float32), (before, -(before + chunk.size) % columns))
+        yield first, rows.reshape(-1, columns)
+        start += chunk.size
 
 
 def _column(steps: Iterable[tuple[np.ndarray, ...]], position: int) -> Iterator[np.ndarray]:

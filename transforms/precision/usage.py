@@ -8,8 +8,17 @@ import tensorflow as tf
 
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Ref
-from export_pipeline.transforms.graph.flow import GATHERS, SHAPES, Flow, Use, may_write
+from export_pipeline.transforms.graph.flow import (
+    GATHERS,
+    SHAPES,
+    Flow,
+    Flows,
+    Place,
+    Use,
+    may_write,
+)
 from export_pipeline.transforms.graph.program import Program
+from export_pipeline.transforms.traversal import reachable
 
 HALVES = (tf.float16, tf.bfloat16)
 SMALL_VECTOR = 4096
@@ -67,6 +76,30 @@ class WeightUsage:
             return "empty"
         is_vector = len(self.shape) < 2 or (len(sizes) < 2 and not multiplied)
         return "a small vector" if is_vector and sum(sizes) <= SMALL_VECTOR else None
+
+    def weighs_raw_inputs(self, flows: Flows) -> bool:
+        """Whether it is the matrix of a first product, whose features may be of any size."""
+
+        def before(place: Place) -> list[Place]:
+            node = place.body.nodes.get(place.ref.node)
+            inputs = place.body.inputs(node) if node else []
+            return flows.sources(place) or [Place(place.body, ref) for ref in inputs]
+
+        def is_first(use: Use) -> bool:
+            way = reachable([Place(use.body, use.body.input(use.node, 1 - use.position))], before)
+            nodes = (place.body.nodes.get(place.ref.node) for place in way)
+            return not any(node and node.op in PRODUCTS for node in nodes)
+
+        products = (use for use in self.value_uses if use.node.op in _MATMULS)
+        return len(self.shape) == 2 and any(map(is_first, products))
+
+    def is_bias_of(self, kernel: "WeightUsage") -> bool:
+        products = {(use.body.name, use.node.name) for use in kernel.value_uses}
+        return len(self.shape) == 1 and any(
+            (use.body.name, use.body.input(use.node, 1 - use.position).node) in products
+            for use in self.value_uses
+            if use.node.op in ("BiasAdd", "Add", "AddV2")
+        )
 
     def summed_axes(self) -> tuple[int, int]:
         """The run of axes that ends up in one output value, where one scale suits best."""
