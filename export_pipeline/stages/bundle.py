@@ -53,8 +53,9 @@ def bundle(work: Work, folder: Path) -> Work:
         work = replace(work, carried=folder / "carried").with_notes(source={"kind": "transform"})
     main = next(iter(chains.values()))
     _check(main, settings)
+    class_ids: labels.ClassIds = {}
     if settings.label:
-        work = _with_made_labels(work, main, folder / "labelled")
+        work, class_ids = _with_made_labels(work, main, folder / "labelled")
         settings = work.settings
 
     functions, references = {}, {}
@@ -82,6 +83,8 @@ def bundle(work: Work, folder: Path) -> Work:
         whole, weights = digests(model)
         # What it has learnt is the same under any TensorFlow, unlike its graph.
         notes["model"] = weights if traced.tracked["variables"] else whole
+        if class_ids:
+            notes["class_ids"] = class_ids
         if not ModelRunner.source(saved).uses_files:  # These calls are not confined.
             for name, chain in chains.items():
                 refuse_extra_ids(chain, saved_transform / "assets", model, names[name])
@@ -90,12 +93,13 @@ def bundle(work: Work, folder: Path) -> Work:
     return work.with_notes(*warnings, *traced.warnings, preprocess=notes, tracked=traced.tracked)
 
 
-def _with_made_labels(work: Work, chain: Chain, folder: Path) -> Work:
+def _with_made_labels(work: Work, chain: Chain, folder: Path) -> tuple[Work, labels.ClassIds]:
     """Where `label` is an output of the transform, later stages read samples that hold it."""
     settings, labelled = work.settings, replace(work, labelled=folder)
     assert settings.label
     assert settings.samples
     files = [settings.samples] if isinstance(settings.samples, str) else settings.samples.values()
+    class_ids: dict[str, int] = {}
     for index, file in enumerate(files):
         table = open_table(file, list(chain.transform.inputs), settings.encoding)
         output = labels.label_output(
@@ -112,12 +116,12 @@ def _with_made_labels(work: Work, chain: Chain, folder: Path) -> Work:
         if output:
             copy = labelled.labelled_copy(index, file)
             try:
-                labels.write_labelled(chain.transform, output, table, copy)
+                class_ids |= labels.write_labelled(chain.transform, output, table, copy)
             except NamesMismatch:  # Only one of several files needs to give the label.
                 copy.unlink()
                 if len(files) == 1:
                     raise
-    return labelled.with_labelled_samples() if folder.exists() else work
+    return labelled.with_labelled_samples() if folder.exists() else work, class_ids
 
 
 def _fed_the_label(label: str) -> Refused:

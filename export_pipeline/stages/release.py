@@ -1,6 +1,7 @@
 """The last check before publishing: the result against the live version, and against `quality`."""
 
 import contextlib
+import functools
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,9 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from export_pipeline import storage
 from export_pipeline.config.fields import Location
-from export_pipeline.stages.work import Notes, RefusedWithNotes, Work
+from export_pipeline.stages.work import Notes, RefusedWithNotes, Work, manifest_in
 from export_pipeline.transforms.errors import ExportError, UsageError
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.quality.baseline import Unanswered, read_baseline
@@ -24,6 +27,7 @@ from export_pipeline.transforms.savedmodel.interface import client_changes
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.sources.saved_model import MODEL_FILES
 from export_pipeline.transforms.text import bulleted
+from export_pipeline.transforms.tft_bundle.labels import moved_ids
 
 _NUMBERED_BY_KERAS = re.compile(r"input `(input|input_layer|keras_tensor)_\d+` was added")
 
@@ -79,6 +83,12 @@ class _Release:
         new, breaks = SavedModel(result), []
         with self._unless_broken():
             changes, cautions = client_changes(self._graph(live.location), new)
+            if moved := self._moved_ids(live.location):
+                changes.append(
+                    f"The transform gives {len(moved)} classes of the label other ids, so that "
+                    f"{min(moved)} now means what {moved[min(moved)]} did. A fixed vocabulary "
+                    "keeps them."
+                )
             if changes:  # Only a version that loads has clients.
                 with ModelRunner.source(self._fetched(live.location)) as runner:
                     if error := runner.load_error("cpp"):
@@ -123,17 +133,28 @@ class _Release:
         assert work.reference
         names = {name: (work.signatures or {}).get(name, name) for name in scores.signatures}
         folder, source = self._fetched(location), SavedModel(work.reference)
-        baseline = read_baseline(folder, title, source, names, self._calls, self._settings.outputs)
+        calls_for = functools.partial(self._calls, self._moved_ids(location))
+        baseline = read_baseline(folder, title, source, names, calls_for, self._settings.outputs)
         self.notes["baseline"] = title
         return baseline
 
-    def _calls(self, model: SavedModel, signatures: Mapping[str, str]) -> Iterable[Call]:
+    def _moved_ids(self, location: str) -> dict[int, int]:
+        """Where a vocabulary numbers the label's classes: that model's id for each of ours."""
+        ours = self._work.notes.get("preprocess", {}).get("class_ids")
+        if not ours or not (manifest := manifest_in(self._fetched(location))):
+            return {}
+        return moved_ids(manifest.notes.get("preprocess", {}).get("class_ids", {}), ours)
+
+    def _calls(
+        self, moved: Mapping[int, int], model: SavedModel, signatures: Mapping[str, str]
+    ) -> Iterable[Call]:
         settings, samples = self._settings, self._settings.samples
         if isinstance(samples, dict):
             samples = {name: samples[name] for name in signatures}
-        return plan_calls(
+        plan = plan_calls(
             model, samples, settings.label, signatures, (), encoding=settings.encoding
-        ).calls
+        )
+        return (_relabelled(call, moved) for call in plan.calls)
 
     def _graph(self, location: str) -> SavedModel:
         """Signatures can be compared without bringing the weights from a bucket."""
@@ -161,6 +182,12 @@ class _Release:
             self.broken = (
                 f"The result was not compared with {self.live_title}, which {_fault(error)}"
             )
+
+
+def _relabelled(call: Call, moved: Mapping[int, int]) -> Call:
+    if not moved or call.labels is None:
+        return call
+    return replace(call, labels=np.vectorize(lambda label: moved.get(label, label))(call.labels))
 
 
 def _fault(error: ExportError) -> str:

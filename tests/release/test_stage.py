@@ -16,6 +16,7 @@ from export_pipeline.stages.work import Published, Work
 from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.savedmodel.interface import client_changes
 from export_pipeline.transforms.savedmodel.model import SavedModel
+from export_pipeline.versions.manifest import MANIFEST, Manifest
 from tests.gate.models import IDS, edit, save, save_samples, traced
 from tests.release.models import BAD_ACCURACY, GOOD, LABEL, X, classifier, labelled_rows
 from tests.servers import minio, s3  # noqa: F401
@@ -105,6 +106,24 @@ def test_rows_that_are_new_to_the_live_version_leave_the_rest_to_compare(check, 
     assert "Only 40 of the 60 rows get an answer" in work.warnings[-1]
     rows = {"samples": save_samples(tmp_path / "new.npz", ids=[2, 2], label=[0, 1])}
     assert "answers none of the samples" in check(worse, live, **rows).sample_warnings[0]
+
+
+def test_class_ids_that_a_vocabulary_has_swapped_break_clients_and_hide_no_loss(
+    check, good, bad, tmp_path
+):
+    def after_a_swap(model, **keys):
+        work = check(model, **keys).with_notes(preprocess={"class_ids": {"a": 0, "b": 1}})
+        return release(replace(work, live=Published(7, str(live))), tmp_path)
+
+    live = classifier(tmp_path / "live", (-np.float32(GOOD)))
+    notes = {"preprocess": {"class_ids": {"a": 1, "b": 0}}}
+    (live / MANIFEST).parent.mkdir()
+    (live / MANIFEST).write_bytes(Manifest(key="", source_key="", notes=notes).to_bytes())
+    with pytest.raises(Refused, match="2 classes of the label other ids"):
+        after_a_swap(good)
+    assert after_a_swap(good, compatible=False).notes["quality"]["accuracy"]["live"] == 1
+    with pytest.raises(Refused, match=r"accuracy goes from 1\.0000"):
+        after_a_swap(bad, compatible=False)
 
 
 @pytest.mark.parametrize("sliced", ["region", "rooms"])

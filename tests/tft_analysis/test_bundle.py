@@ -206,6 +206,7 @@ def test_empty_data_fails_only_the_exports_that_use_it(project, tmp_path):
 
 def test_without_tf_transform_only_the_exports_that_analyse_fail(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tfx_bsl", None)
+    write(tmp_path, {"f.py": "", "rows.csv": "x\n1\n", "t/saved_model.pb": ""})
     exports = [{"preprocess": {"fn": "f.py:f", "data": "rows.csv"}}, {"preprocess": {"from": "t"}}]
     settings = [settings_from(keys | {"name": "m"}, tmp_path) for keys in exports]
 
@@ -262,6 +263,19 @@ def test_the_label_may_be_an_output_of_the_transform(project, tmp_path):
     (batch,) = read_batches(work.settings.samples, mass, "era", encoding="cp1252")
     assert batch.labels.tolist() == BUCKETS[5:].tolist()
     assert (batch.inputs["mass"].tolist(), batch.lines) == (MASSES[5:].tolist(), (4, 5, 6))
+
+
+def test_the_ids_of_a_labels_classes_are_recorded_without_their_names(project, tmp_path):
+    keys = {"label": "id", "args": {"z": ["float32", None]}, "verify": "load"}
+    found = []
+    for part in ("part-1.csv", "part-2.csv"):
+        (folder := tmp_path / part).mkdir()
+        work = bundled(folder, project / "alone", samples=project / part, **keys)
+        found.append(work.notes["preprocess"]["class_ids"])
+
+    assert [sorted(ids.values()) for ids in found] == [[0, 1, 2], [0, 1]]
+    assert found[1].items() <= found[0].items()
+    assert found[0].keys().isdisjoint(ISLANDS)
 
 
 def test_a_label_that_is_recoded_under_its_own_name_counts_as_recoded(tmp_path):

@@ -1,7 +1,9 @@
 """Gives raw rows the label that a transform makes of them."""
 
+import collections
 import contextlib
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,10 @@ from export_pipeline.transforms.tft_bundle.bundle import EXAMPLES_INPUT
 from export_pipeline.transforms.tft_bundle.transform import Transform
 
 _EXAMPLES = {EXAMPLES_INPUT: InputSpec(np.dtype(object), (None,))}
+_MOST_CLASSES = 1000
+
+ClassIds = Mapping[str, int]
+"""The id that a vocabulary gives each class, by a digest of its name, as that is a sample's."""
 
 
 def label_output(transform: Transform, label: str, table: Table, *, recoded: bool) -> str | None:
@@ -39,8 +45,10 @@ def label_output(transform: Transform, label: str, table: Table, *, recoded: boo
     return output if is_changed and all(find_column(n, table.columns) for n in needs) else None
 
 
-def write_labelled(transform: Transform, output: str, table: Table, file: Path) -> None:
+def write_labelled(transform: Transform, output: str, table: Table, file: Path) -> ClassIds:
     """Copies `table` as JSON lines, with `output` as a column. Rows keep their numbers."""
+    ids: dict[str, int] = {}
+    named_by = [find_column(name, table.columns) for name in transform.needs([output])]
     features = {name: _feature(transform, name) for name in transform.inputs}
     dtypes = {find_column(name, table.columns): f.dtype for name, f in features.items()}
     replaced = find_column(output, table.columns)
@@ -48,12 +56,23 @@ def write_labelled(transform: Transform, output: str, table: Table, file: Path) 
     file.parent.mkdir(parents=True)
     # The byte-order mark overrides an `encoding` that is meant for the original.
     with file.open("w", encoding="utf-8-sig") as stream:
-        written = 0
+        written, has_ids = 0, transform.looks_up(output)
         for row, label in rows:
             values = dict.fromkeys(table.columns) | _parsed(row, table, dtypes)
             line = as_json(values | {replaced or output: label})
             stream.write("\n" * (row.line - written - 1) + line + "\n")
             written = row.line
+            if has_ids and not np.ndim(label) and 0 <= label < _MOST_CLASSES:
+                name = as_json([np.ravel(np.array(values.get(c), object)) for c in named_by])
+                ids[hashlib.sha256(name.encode()).hexdigest()[:12]] = int(label)
+    # A vocabulary may give any number of unknown names one id, which is then no class.
+    names = collections.Counter(ids.values())
+    return {name: number for name, number in ids.items() if names[number] == 1}
+
+
+def moved_ids(old: ClassIds, new: ClassIds) -> dict[int, int]:
+    """For each class that has another id than before, the old one by the new."""
+    return {new[name]: old[name] for name in old.keys() & new.keys() if old[name] != new[name]}
 
 
 def _labels(transform: Transform, output: str, table: Table) -> Iterator[Any]:
