@@ -17,11 +17,13 @@ def test_each_kind_is_read_off_a_real_graph(tmp_path):
         return [
             ("logits", scores),
             ("logits", tf.nn.log_softmax(scores)),
+            ("logits", scores - tf.reduce_logsumexp(scores, 1, keepdims=True)),
             ("probabilities", tf.nn.softmax(scores)),
             ("probabilities", tf.sigmoid(scores[:, :1])),
             ("multilabel", tf.sigmoid(scores)),
             ("embedding", tf.nn.l2_normalize(scores, -1)),
             ("embedding", tf.nn.relu(scores)),
+            ("values", tf.nn.relu(scores - 3)),
             ("values", 100 * scores[:, :3]),
             ("values", tf.round(1000 * scores[:, 0])),
             ("values", best.values),

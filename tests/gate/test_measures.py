@@ -140,6 +140,38 @@ def test_a_rare_class_counts_although_agreement_is_high():
     assert judge("flag", source, changed(source, 0, 0)).passed
 
 
+@pytest.mark.parametrize("rows", [1, 2, 3])
+def test_a_class_is_kept_however_rare(rows):
+    source = changed(np.arange(5000) % 9, slice(rows), 9)
+    result = changed(source, slice(rows), 0)
+    (failure,) = judge("flag", source, result).failures
+    assert "recall of 0 for class 9" in failure
+    offered = float(re.search(r"min_agreement: (\S+) would pass", failure)[1])
+    assert judge("flag", source, result, min_agreement=offered).passed
+
+
+def test_a_lone_row_may_change_its_class_in_a_near_tie_or_a_long_tail():
+    def fraud(chance, *outputs):
+        chances = changed(np.linspace(0, 0.3, 1000), 0, chance)
+        answer = {"chance": chances, "flag": (chances > 0.5).astype(int)}
+        return [{name: answer[name] for name in outputs}]
+
+    calls = [Call("serve", {}, rows=1000)]
+    limits = Limits.of(UNSET, "float32", "int8")
+    for outputs in (["chance"], ["chance", "flag"]):
+        assert Reference(calls, fraud(0.501, *outputs), limits).judge(fraud(0.499, *outputs)).passed
+        lost = Reference(calls, fraud(0.53, *outputs), limits).judge(fraud(0.49, *outputs))
+        assert "recall of 0 for class 1" in lost.failures[0]
+    assert judge("item", np.arange(500), changed(np.arange(500), 0, 1)).passed
+
+
+def test_a_loosened_error_covers_the_decisions_that_nobody_asked_about():
+    source, result = second_best_wins(answers("logits", 0), 30)
+    assert judge("logits", source, result, max_error=0.5).passed
+    for asked in ({"min_agreement": 0.99}, {"outputs": {"logits": "logits"}}):
+        assert not judge("logits", source, result, max_error=0.5, **asked).passed
+
+
 def test_the_user_says_what_an_output_is():
     source, result = second_best_wins(answers("logits", 0), 30)
     assert judge("y", source, result).figures[0].kind == "values"

@@ -123,7 +123,9 @@ class Comparison:
 
     def __init__(self, reference: Reference) -> None:
         self._limits = reference.limits
-        self._tallies = {key: Tally(output) for key, output in reference.outputs.items()}
+        outputs = reference.outputs.items()
+        scored = {signature for (signature, _), output in outputs if output.shows_ties}
+        self._tallies = {key: Tally(output, key[0] in scored) for key, output in outputs}
         self._labelled = Labelled(self._limits.kinds)
         self._mismatches: dict[str, str] = {}
         """Each sentence, with its signature."""

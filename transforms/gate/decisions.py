@@ -23,6 +23,8 @@ NEAR_TIE = 0.01
 _MOST_CLASSES = 1 << 16
 _CHANCE = 0.03
 """How often plain bad luck may look like the loss of some class."""
+_RARE_ROWS = _MOST_RARE_CLASSES = 3
+"""More classes with so few rows are a long tail, in which any rounding loses some."""
 _RANKED_SCORES = 10
 
 
@@ -80,6 +82,19 @@ class Decisions:
             yield Finding(
                 f"class_{figure}", share, 1 - allowed, "min_agreement", text, True, excess
             )
+
+    def lost_class(self, name: Callable[[Any, int], str]) -> Iterator[Finding]:
+        """A rare class that the result never gives. Its rows are too few for `findings`."""
+        ranked = self._given.most_common()
+        rare = [(at, key, rows) for at, (key, rows) in enumerate(ranked) if rows <= _RARE_ROWS]
+        for at, key, rows in rare if len(rare) <= _MOST_RARE_CLASSES else ():
+            if self._lost[key] == rows and not self._gained[key]:
+                text = (
+                    f"has a recall of 0 for {name(key, at)}, which the source gives in {rows} of "
+                )
+                text += f"{self.total} places"
+                yield Finding("rare_class_recall", 0.0, 1 / rows, "min_agreement", text, True, 2.0)
+                return
 
     def _most_places(self, profile: Profile) -> int:
         return profile.size

@@ -64,11 +64,12 @@ def choose_kind(name: str, profile: "Profile", producer: Producer, is_labelled: 
         )
     if kind := _of_fractions(named, profile, producer):
         return kind
-    if "logits" in named or "LogSoftmax" in producer.ops:
+    is_log_softmax = profile.are_log_chances and profile.columns > 1 and profile.usable_rows
+    if "logits" in named or "LogSoftmax" in producer.ops or is_log_softmax:
         return "logits"
     if producer.is_selected:
         return "values"
-    if is_labelled or (producer.is_decided_on and "embedding" not in named):
+    if (is_labelled or producer.is_decided_on) and "embedding" not in named:
         return "logits"
     if _is_embedding(named, profile, producer):
         return "embedding"
@@ -114,6 +115,8 @@ def _is_embedding(named: set[str], profile: "Profile", producer: Producer) -> bo
     is_hinted = "features" in named or (producer.ops and producer.ops <= _FEATURE_OPS)
     if profile.columns < _FEWEST_FEATURES or not is_hinted:
         return False
+    if (profile.sample == 0).sum() > 0.75 * profile.sample.size:
+        return False  # A vector of a few barely active units turns at any rounding.
     # A cosine would see only the largest of columns that are in different units.
     peaks = sorted(peak for peak in abs(profile.sample).max(axis=0, initial=0) if peak > 0)
     return bool(peaks) and peaks[-1] <= 100 * peaks[len(peaks) // 2]

@@ -38,7 +38,7 @@ class Output:
         are_real_rows: bool,
     ) -> None:
         self.key, self.name, self.profile, self.limits = key, output_name(*key), profile, limits
-        self._producer, self._are_real_rows = producer, are_real_rows
+        self._producer, self.are_real_rows = producer, are_real_rows
         self.error_limit, self.loose = limits.error_for(*key), limits.loosened_for(*key)
         declared = limits.kind_for(*key)
         if declared not in (None, "ids", "ranking") and not profile.is_real:
@@ -54,6 +54,14 @@ class Output:
         if self.kind == "ranking":
             default = max(1 - _RANKING_ROOM * (1 - limits.default_agreement), 0)
             self.agreement_limit = limits.agreement_for(*key, round(default, 6))
+        is_guessed = self.kind in ("logits", "multilabel") and not (declared or is_labelled)
+        if is_guessed and "max_error" in self.loose and not limits.agreement_for(*key, 0):
+            self.agreement_limit = 0.0  # Nobody has called these numbers decisions but us.
+            self.loose.add("min_agreement")
+
+    @property
+    def shows_ties(self) -> bool:
+        return self.kind in ("probabilities", "logits", "multilabel")
 
     @property
     def has_error(self) -> bool:
@@ -126,7 +134,7 @@ class Output:
     def _spreads(self) -> Spreads:
         sample = self.profile.sample
         sample = sample.reshape(-1, 1) if self._is_on_one_scale else sample
-        spreads = Spreads(sample, self.profile.peak, self._are_real_rows)
+        spreads = Spreads(sample, self.profile.peak, self.are_real_rows)
         return spreads.as_chances() if self._is_chances else spreads
 
     @functools.cached_property

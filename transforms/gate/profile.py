@@ -24,7 +24,7 @@ class Profile:
         self.size = self.rows = self.usable_rows = 0
         """Rows lie along the first axis. One is usable if it holds a value that is finite."""
         self.are_fractions = self.sum_to_one = self.have_unit_length = self.is_real
-        self.are_whole = self.is_real
+        self.are_whole = self.are_log_chances = self.is_real
         self.are_flags = first.dtype.kind in "biu" or self.is_real
         self.are_distinct = first.dtype.kind != "c"
         """Whether the values along the last axis differ from each other, padding aside."""
@@ -156,6 +156,9 @@ class Profile:
         self.are_whole = self.are_whole and bool((finite == np.round(finite)).all())
         self.are_fractions = self.are_fractions and bool(0 <= finite.min() <= finite.max() <= 1)
         self.sum_to_one = self.sum_to_one and self.are_fractions and are_one(lines.sum(axis=1))
+        self.are_log_chances = (
+            self.are_log_chances and bool(finite.max() <= 0) and are_one(np.exp(lines).sum(axis=1))
+        )
         with np.errstate(over="ignore"):
             self.have_unit_length = self.have_unit_length and are_one(np.linalg.norm(lines, axis=1))
 

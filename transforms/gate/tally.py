@@ -38,8 +38,10 @@ class Figure:
 class Tally:
     """One result's answers for one output, a batch at a time."""
 
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: Output, has_scores: bool) -> None:
+        """`has_scores`: an output of its signature shows whether a changed class was a near tie."""
         self._output, profile = output, output.profile
+        self._keeps_every_class = output.are_real_rows and (output.shows_ties or not has_scores)
         self._difference = Difference(profile, output.error_limit) if profile.is_float else None
         self._decisions, self._errors = output.decisions(), output.errors()
         self._id_columns = output.id_columns()
@@ -124,7 +126,10 @@ class Tally:
             least = limits.default_agreement
             if output.kind == "ranking":
                 least = max(least, limits.agreement_for(*output.key))
-            yield from self._decisions.findings(least, output.class_name)
+            findings = list(self._decisions.findings(least, output.class_name))
+            yield from findings
+            if self._keeps_every_class and all(one.excess <= 1 for one in findings):
+                yield from self._decisions.lost_class(output.class_name)
         if self._possible and self._possible.total and "min_agreement" not in output.loose:
             name = "equal_ids" if self._id_columns.size else "top_classes"
             yield _agreement(name, self._possible, limits.default_agreement, "max_error")

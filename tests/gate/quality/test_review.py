@@ -48,6 +48,19 @@ def test_a_loss_that_the_port_is_allowed_is_not_refused_again():
     assert reviewed(lossy, exact, lossy, max_accuracy_drop=0.03).failures
 
 
+def test_a_class_that_neither_model_has_does_not_end_the_comparison():
+    worse, live = (np.c_[1 - p, p] for p in (chances(ROWS[:600]), chances()))
+    [failure] = reviewed(worse, live, truth=np.where(ROWS < 2997, TRUTH, 2)).failures
+    assert "accuracy goes from 0.9990 to 0.7990" in failure
+    assert not reviewed(worse, live, truth=TRUTH + 1).quality
+
+
+def test_labels_of_minus_one_and_one_are_classes():
+    logits, truth = chances() - 0.5, 2 * TRUTH - 1
+    found = reviewed(logits * 100, logits, truth=truth)
+    assert (found.failures, found.quality["accuracy"]["result"]) == ([], 1)
+
+
 def test_a_regression_is_held_to_the_live_error():
     truth = np.linspace(-2, 2, 100)
     assert not reviewed(truth + 0.505, truth + 0.5, truth=truth).failures

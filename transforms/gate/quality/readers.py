@@ -77,14 +77,15 @@ def _top_class(batch: Batch, form: str) -> Entries | None:
 
 
 def _threshold(batch: Batch, form: str) -> Entries | None:
-    """One probability or logit for each label of 0 or 1."""
+    """One probability or logit for each label of 0 or 1, or of -1 or 1."""
     values = batch.values
     if not is_float(values) or (truth := _class_for_each_value(batch)) is None:
         return None
     scores, units = values.reshape(-1).astype(np.float64), truth.size // len(truth)
     truth = truth.reshape(-1)
-    if truth.dtype.kind != "i" or ((truth < 0) | (truth > 1)).any():
+    if truth.dtype.kind != "i" or not any(np.isin(truth, (no, 1)).all() for no in (0, -1)):
         return None
+    truth = truth.clip(0)
     if form == "logits":
         predicted, loss = scores > 0, _finite_loss(np.logaddexp(0, (1 - 2 * truth) * scores))
     elif ((scores < 0) | (scores > 1)).any():

@@ -29,14 +29,19 @@ class Reading:
 
     @property
     def fits(self) -> bool:
-        """Whether the labels are of the model's kind. A class id that is never right is not."""
+        """Whether the labels are of the model's kind. A class id that is never right is not.
+
+        Labels may hold a class that the model lacks, if it is right about most of them.
+        """
         entries = self.entries
         if self.task == "ranking":
             return bool(entries["hit"].any())
         if self.task == "regression":
             return bool(entries["count"].any())
-        is_ever_right = "position" in entries or (entries["truth"] == entries["predicted"]).any()
-        return bool(entries["count"].any() and entries["known"].all() and is_ever_right)
+        rows, right = entries["count"], entries["truth"] == entries["predicted"]
+        if not entries["known"].all():
+            return bool(rows[right].sum() > rows.sum() / 2)
+        return bool(rows.any() and ("position" in entries or right.any()))
 
     def of(self, rows: Array) -> "Reading":
         """The reading of just the rows that are marked."""
