@@ -50,7 +50,9 @@ def run(options: argparse.Namespace) -> int:
     except UsageError:
         raise
     except ExportError as failure:
-        notes, error = failure.notes if isinstance(failure, RefusedWithNotes) else {}, str(failure)
+        error = str(failure)
+        if isinstance(failure, RefusedWithNotes):
+            notes, warnings = failure.notes, failure.warnings
     gate = notes.get("gate")
     if options.json:
         verdict = {"passed": not error, "error": error, "warnings": warnings, "gate": gate}

@@ -133,7 +133,7 @@ class Job:
             return replace(self, work=work).ending("failed", error=debugging.explain(error))
         work = work.with_notes(gate=error.gate) if error.gate else work
         if isinstance(error, RefusedWithNotes):
-            work = work.with_notes(**error.notes)
+            work = work.with_notes(*error.warnings, **error.notes)
         return replace(self, work=work).ending("failed", error=str(error), cause="refused")
 
     def pruned(self, store: VersionStore) -> Self:

@@ -21,6 +21,7 @@ from export_pipeline.transforms.precision.ranking import Ranking
 from export_pipeline.transforms.precisions import precision_named
 from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.samples.calls import make_calls
+from export_pipeline.transforms.samples.slices import read_slices
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.writing import copy_folder
 from export_pipeline.transforms.sources.detect import detect
@@ -32,6 +33,8 @@ def port(work: Work, folder: Path) -> Work:
     settings = work.settings
     if settings.to_train_on:
         return formats.write_result(work, folder)
+    if isinstance(settings.samples, str):  # A misspelt column should not cost a whole port.
+        read_slices(settings.samples, settings.slices, settings.encoding)
     recipe = port_of(work)
     planner, changes = recipe.prepare()
     if precision_named(work.precision).is_calibrated:

@@ -48,10 +48,11 @@ def release(work: Work, folder: Path) -> Work:
         sections.append(_breaking(breaks, check.live_title))
     if found.failures:
         sections.append(f"The result is not good enough to publish:{bulleted(found.failures)}")
+    warnings = (*check.cautions, *found.warnings)
+    quoting = (*filter(None, [check.broken]), *found.slice_warnings)
     if sections:
-        raise RefusedWithNotes("\n".join(sections), work.notes | notes)
-    work = work.with_notes(*check.cautions, *found.warnings, **notes)
-    return replace(work, sample_warnings=(*filter(None, [check.broken]), *found.slice_warnings))
+        raise RefusedWithNotes("\n".join(sections), work.notes | notes, warnings + quoting)
+    return replace(work.with_notes(*warnings, **notes), sample_warnings=quoting)
 
 
 def _breaking(breaks: list[str], title: str) -> str:

@@ -55,8 +55,10 @@ class Notes(TypedDict, total=False):
 class RefusedWithNotes(Refused):
     """A refusal that keeps what its stage found, for the result and the report."""
 
-    def __init__(self, message: str, notes: Notes | None = None) -> None:
-        self.notes = notes or Notes()
+    def __init__(
+        self, message: str, notes: Notes | None = None, warnings: Sequence[str] = ()
+    ) -> None:
+        self.notes, self.warnings = notes or Notes(), tuple(warnings)
         super().__init__(message, self.notes.get("gate"))
 
 

@@ -17,7 +17,7 @@ from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.savedmodel.interface import client_changes
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.versions.manifest import MANIFEST, Manifest
-from tests.gate.models import IDS, edit, save, save_samples, traced
+from tests.gate.models import IDS, edit, ported, save, save_samples, traced
 from tests.release.models import BAD_ACCURACY, GOOD, LABEL, X, classifier, labelled_rows
 from tests.servers import minio, s3  # noqa: F401
 
@@ -100,8 +100,9 @@ def test_rows_that_are_new_to_the_live_version_leave_the_rest_to_compare(check, 
     ids = np.arange(60) % 3
     rows = {"samples": save_samples(tmp_path / "ids.npz", ids=ids, label=ids % 2)}
     live, worse = lookup("live", [0.1, 0.9]), lookup("worse", [0.1, 0.1, 0.1])
-    with pytest.raises(Refused, match=r"accuracy goes from 1\.0000 to 0\.5000"):
+    with pytest.raises(Refused, match=r"accuracy goes from 1\.0000 to 0\.5000") as refusal:
         check(worse, live, **rows)
+    assert "Only 40 of the 60 rows get an answer" in refusal.value.warnings[0]
     work = check(lookup("grown", [0.1, 0.9, 0.1]), live, **rows)
     assert "Only 40 of the 60 rows get an answer" in work.warnings[-1]
     rows = {"samples": save_samples(tmp_path / "new.npz", ids=[2, 2], label=[0, 1])}
@@ -152,6 +153,11 @@ def test_a_slices_column_is_an_input_only_if_one_is_lacking(check, good, tmp_pat
 def test_settings_that_do_not_fit(check, good, keys, message):
     with pytest.raises(ExportError, match=message):
         check(good, **keys)
+
+
+def test_an_unknown_slice_is_found_before_the_port(good, tmp_path):
+    with pytest.raises(ExportError, match="no column for the slice 'region'"):
+        ported(good, tmp_path, slices=["region"], **labelled_rows(tmp_path / "rows.npz"))
 
 
 def _reshape(info, *sizes):
