@@ -22,6 +22,7 @@ from export_pipeline.transforms.traversal import reachable
 
 HALVES = (tf.float16, tf.bfloat16)
 SMALL_VECTOR = 4096
+_MOST_RAW_FEATURES = 512  # More are pixels or words, which share one scale.
 
 _MATMULS = {"MatMul": ("transpose_a", "transpose_b")} | dict.fromkeys(
     ("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"), ("adj_x", "adj_y")
@@ -91,7 +92,8 @@ class WeightUsage:
             return not any(node and node.op in PRODUCTS for node in nodes)
 
         products = (use for use in self.value_uses if use.node.op in _MATMULS)
-        return len(self.shape) == 2 and any(map(is_first, products))
+        are_few = len(self.shape) == 2 and self.shape[self.summed_axes()[0]] <= _MOST_RAW_FEATURES
+        return are_few and any(map(is_first, products))
 
     def is_bias_of(self, kernel: "WeightUsage") -> bool:
         products = {(use.body.name, use.node.name) for use in kernel.value_uses}
