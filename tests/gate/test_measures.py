@@ -172,6 +172,19 @@ def test_a_loosened_error_covers_the_decisions_that_nobody_asked_about():
         assert not judge("logits", source, result, max_error=0.5, **asked).passed
 
 
+def test_a_bare_head_may_decide_for_each_token():
+    source, result = (a.reshape(100, 10, 10) for a in second_best_wins(answers("logits", 0), 30))
+    head = Producer(frozenset(["product"]))
+    assert "top classes in" in judge("y", source, result, producer=head).failures[0]
+
+
+def test_ids_that_are_passed_on_beside_a_score_stay_exact():
+    source = np.c_[np.arange(3000, 4000), answers("fraud", 0)].astype(np.float32)
+    result = changed(source, (slice(None), 0), source[:, 0].astype(np.float16))
+    joined = Producer(frozenset(["Placeholder", "Sigmoid"]))
+    assert "values in 500 of 1000" in judge("y", source, result, producer=joined).failures[0]
+
+
 def test_the_user_says_what_an_output_is():
     source, result = second_best_wins(answers("logits", 0), 30)
     assert judge("y", source, result).figures[0].kind == "values"

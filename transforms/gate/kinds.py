@@ -19,6 +19,8 @@ _NAMES = {
     "ranking": r"top_?(k|n|\d+)|rank\w*|recommend\w*|neighbou?rs?|nearest|candidates?",
     "ids": r"ids?|index|indices|keys?|class|classes|labels?|sku|items?|tokens?|codes?",
 }
+EXACT_OPS = {"stored", "discrete", "Placeholder"}
+"""They compute nothing in floats, so whole numbers that come from them are ids."""
 _FEATURE_OPS = {"Mean", "AvgPool", "MaxPool", "Relu", "Relu6", "Tanh", "stored"}
 _FEWEST_FEATURES = 32
 _FEWEST_IDS = 16
@@ -92,7 +94,7 @@ def columns_compete(profile: "Profile") -> bool:
 def _holds_ids(named: set[str], profile: "Profile", producer: Producer) -> bool:
     if not profile.are_whole or not profile.usable_rows or producer.ops & {"Softmax", "Sigmoid"}:
         return False
-    if named & {"ids", "ranking"} or (producer.ops and producer.ops <= {"stored", "discrete"}):
+    if named & {"ids", "ranking"} or (producer.ops and producer.ops <= EXACT_OPS):
         return True
     # Up to 256 any type holds them, past 2**24 all floats are whole, and rounded amounts move by 1.
     is_amount = not 256 < profile.peak <= 2**24 or producer.rounds or "product" in producer.ops

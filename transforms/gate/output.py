@@ -13,7 +13,13 @@ from export_pipeline.transforms.gate.decisions import (
     Overlap,
     TopClasses,
 )
-from export_pipeline.transforms.gate.kinds import Kind, Producer, choose_kind, columns_compete
+from export_pipeline.transforms.gate.kinds import (
+    EXACT_OPS,
+    Kind,
+    Producer,
+    choose_kind,
+    columns_compete,
+)
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.measures import Array, class_scores
 from export_pipeline.transforms.gate.numeric import ColumnErrors, Cosines, Spreads
@@ -85,15 +91,16 @@ class Output:
     def possible_decisions(self) -> Decisions | None:
         """Nothing tells a bare linear head from logits. Embeddings come in round widths."""
         profile = self.profile
-        is_head = self._producer.ops == {"product"} and profile.rank == 2 and profile.columns % 32
-        if self.kind == "values" and not self.is_declared and is_head and columns_compete(profile):
+        is_head = self._producer.ops == {"product"} and profile.rank in (2, 3)
+        may_be_logits = is_head and profile.columns % 32 and columns_compete(profile)
+        if self.kind == "values" and not self.is_declared and may_be_logits:
             return TopClasses(self._margin, are_probabilities=False)
         return None
 
     def id_columns(self) -> Array:
         """Those of an output of values that hold ids, as in rows of [item, score]."""
         sample, producer = self.profile.sample, self._producer
-        is_joined = producer.ops & {"stored", "discrete"} and not producer.rounds
+        is_joined = producer.ops & EXACT_OPS and not producer.rounds
         if self.kind != "values" or self.is_declared or not is_joined or not sample.size:
             return np.empty(0, int)
         return np.flatnonzero(

@@ -48,7 +48,7 @@ def label_output(transform: Transform, label: str, table: Table, *, recoded: boo
 def write_labelled(transform: Transform, output: str, table: Table, file: Path) -> ClassIds:
     """Copies `table` as JSON lines, with `output` as a column. Rows keep their numbers."""
     ids: dict[str, int] = {}
-    named_by = [find_column(name, table.columns) for name in transform.needs([output])]
+    named_by = [find_column(name, table.columns) or name for name in transform.needs([output])]
     features = {name: _feature(transform, name) for name in transform.inputs}
     dtypes = {find_column(name, table.columns): f.dtype for name, f in features.items()}
     replaced = find_column(output, table.columns)

@@ -87,6 +87,7 @@ def test_multilabel(random):
     truth = (random.random((ROWS, 5)) < 0.3).astype(int)
     chance = special.expit(np.round(4 * truth - 2 + random.normal(size=truth.shape)))
     wanted = classified(truth, chance > 0.5, "micro") | {
+        "flag_accuracy": 1 - sk.hamming_loss(truth, chance > 0.5),
         "auc": sk.roc_auc_score(truth, chance, average="micro"),
         "log_loss": sk.log_loss(truth.ravel(), chance.ravel()),
     }

@@ -61,6 +61,22 @@ def test_labels_of_minus_one_and_one_are_classes():
     assert (found.failures, found.quality["accuracy"]["result"]) == ([], 1)
 
 
+def test_many_flags_are_judged_although_no_row_is_all_right():
+    truth = np.random.default_rng(0).integers(0, 2, (100, 50))
+    live, worse = (np.where(truth ^ (np.arange(50) < wrong), 0.9, 0.1) for wrong in (5, 20))
+    [failure] = reviewed(worse, live, truth=truth).failures
+    assert "flag_accuracy goes from 0.9000 to 0.6000" in failure
+    quality = {"accuracy": {"worse_than_live": 0.5}}
+    assert not reviewed(worse, live, truth=truth, quality=quality).failures
+
+
+@pytest.mark.parametrize(("error", "passes"), [(0.22, True), (2, False)])
+def test_a_ruined_output_does_not_hide_behind_a_better_one(error, passes):
+    truth = np.linspace(-2, 2, 100)
+    live, result = ({"best": truth + 0.1, "other": truth + off} for off in (0.2, error))
+    assert (not reviewed(result, live, truth=truth).failures) == passes
+
+
 def test_a_regression_is_held_to_the_live_error():
     truth = np.linspace(-2, 2, 100)
     assert not reviewed(truth + 0.505, truth + 0.5, truth=truth).failures

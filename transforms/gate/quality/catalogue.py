@@ -15,6 +15,7 @@ class Metric:
 
 METRICS = {
     "accuracy": Metric("classification", is_share=True),
+    "flag_accuracy": Metric("classification", is_share=True),
     "auc": Metric("classification", is_share=True),
     "precision": Metric("classification", is_share=True),
     "recall": Metric("classification", is_share=True),

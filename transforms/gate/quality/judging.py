@@ -16,6 +16,8 @@ LEVEL = 0.95
 _POINT, _SHARE_OF_ERROR = 0.01, 0.02
 # Against labels that a model hits exactly, any rounding would be an infinite share of its error.
 _SHARE_OF_SPREAD = 0.001
+# A row of many flags is hardly ever all right, so a ruined model may lose no `accuracy`.
+_ALWAYS_JUDGED = {*MAIN_METRIC.values(), "flag_accuracy"}
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Measured:
         metric, key, loss = self.metric, f"worse_than_{side}", self._loss("result", side)
         setting = f"quality: {{{metric}: {{{key}: %s}}}}"
         allowed = {setting: limits.quality.get(metric, {}).get(key)}
-        if side == "source" and metric in ("accuracy", "hit_rate"):
+        if side == "source" and metric in ("accuracy", "flag_accuracy", "hit_rate"):
             allowed[setting := "max_accuracy_drop: %s"] = limits.max_accuracy_drop
         faults = {
             written: f"over the limit of {limit:g}"
@@ -60,6 +62,8 @@ class Measured:
             if limit is not None and self._exceeds(loss, limit)
         }
         is_default = all(limit is None for limit in allowed.values())
+        if metric == "flag_accuracy" and key in limits.quality.get("accuracy", {}):
+            is_default = False
         if is_default and self._is_clearly_worse("result", side) and not self._is_accepted(side):
             low, high = sorted(map(abs, self._interval("result", side) or ()))
             interval = f"{self.level * 100:.4g}% interval {low:.3g} to {high:.3g}"
@@ -85,7 +89,7 @@ class Measured:
                 )
 
     def _is_clearly_worse(self, side: str, than: str) -> bool:
-        if self.metric not in MAIN_METRIC.values() or not (ends := self._interval(side, than)):
+        if self.metric not in _ALWAYS_JUDGED or not (ends := self._interval(side, than)):
             return False
         margin = _POINT
         if self.metric == "mae":

@@ -19,7 +19,7 @@ from export_pipeline.transforms.gate.quality.scores import Reading
 
 FEWEST_FOR_AN_INTERVAL = 3
 _MOST_CLASSES_IN_A_MATRIX = 100
-_NEEDS = {"auc": "scores", "log_loss": "loss"}
+_NEEDS = {"flag_accuracy": "right", "auc": "scores", "log_loss": "loss"}
 
 
 @dataclass(frozen=True)
@@ -92,9 +92,10 @@ def _pulls(reading: Reading, of_entries: Array) -> Array:
     return np.bincount(reading.entries["row"], of_entries, reading.rows)
 
 
-def _accuracy(reading: Reading) -> Estimate:
+def _accuracy(reading: Reading, of_whole_rows: bool = True) -> Estimate:
     entries = reading.entries
-    right = entries.get("right", entries["truth"] == entries["predicted"])
+    right = entries["truth"] == entries["predicted"]
+    right = entries.get("right", right) if of_whole_rows else right
     return _mean(reading, right * entries["count"])
 
 
@@ -160,6 +161,7 @@ def _rmse(reading: Reading) -> Estimate:
 
 _ESTIMATORS: dict[str, Callable[[Reading], Estimate | None]] = {
     "accuracy": _accuracy,
+    "flag_accuracy": lambda reading: _accuracy(reading, of_whole_rows=False),
     "auc": _auc,
     "precision": lambda reading: _hit_share(reading, of_predicted=True),
     "recall": lambda reading: _hit_share(reading, of_predicted=False),

@@ -73,11 +73,16 @@ def _with_stand_in(prediction: Prediction, live: Readings) -> Prediction:
     return replace(prediction, sides=prediction.sides | {"live": best}) if best else prediction
 
 
-def _order(prediction: Prediction) -> tuple[bool, float, float]:
-    """Outputs that clients use come first. Of equally good ones, that which has lost most."""
+def _order(prediction: Prediction) -> tuple[bool, bool, float, float]:
+    """Outputs that clients use come first. Of equally good ones, that which has lost most.
+
+    One that has lost half its skill must not hide behind a better one.
+    """
+    live = prediction.sides.get("live")
+    is_ruined = live and skill(live) > max(2 * skill(prediction.sides["result"]), 0.1)
     metric = MAIN_METRIC[prediction.task]
     sign = 1 if METRICS[metric].is_share else -1
     estimates = {side: estimate(metric, reading) for side, reading in prediction.sides.items()}
     values = {side: sign * one.value for side, one in estimates.items() if one}
     now = values.pop("result")
-    return "live" not in values, -max(values.values()), now
+    return "live" not in values, not is_ruined, -max(values.values()), now
