@@ -160,3 +160,15 @@ def test_an_asset_that_nothing_reads_can_still_be_fed(tmp_path):
         builder.save()
     result, _ = optimized(tmp_path / "m", ROWS)
     assert (result / "assets/notes.txt").read_text() == "unread"
+
+
+def test_pixels_are_scaled_by_constants_as_wide_as_the_image(tmp_path):
+    image = normal(2, 3, 40, 3)
+    source = save(tmp_path / "m", lambda m, x: (x - m.mean) / [1.0, 2, 3], image, mean=normal(3))
+    result, _ = optimized(source, image)
+    model = SavedModel(result)
+    assert [
+        body.constant(body.input(node, 1)).shape
+        for body, node in model.program.nodes(model.reach())
+        if node.op in ("Sub", "RealDiv")
+    ] == [(1, 1, 40, 3)] * 2

@@ -12,6 +12,7 @@ from export_pipeline.transforms.passes.optimize.editor import Editor, editors
 from export_pipeline.transforms.passes.optimize.folding import fold_constants
 from export_pipeline.transforms.passes.optimize.padding import merge_padding
 from export_pipeline.transforms.passes.optimize.products import delay_reshapes, flatten_products
+from export_pipeline.transforms.passes.optimize.tiling import tile_constants
 from export_pipeline.transforms.passes.optimize.unused import drop_unused_weights
 from export_pipeline.transforms.savedmodel.draft import Draft
 
@@ -32,6 +33,7 @@ def optimize(draft: Draft, keep: Iterable[str], for_cpu: bool, may_round: bool) 
     counts["scales and shifts folded"] = fold_affines(every, may_round)
     counts["paddings merged"] = each(merge_padding)
     counts["constants folded"] = each(fold_constants)
+    counts["constants tiled"] = each(tile_constants)
     for editor in every:
         editor.finish()
     counts["weights folded away"] = len(drop_unused_weights(draft))
