@@ -36,6 +36,7 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint requirements.lock --group bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lock: install

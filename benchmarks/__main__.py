@@ -7,23 +7,37 @@ import sys
 
 from benchmarks.measuring import processor
 
-NAMES = ("streaming", "precision", "auto", "quantize", "gate", "fleet", "startup", "preprocess")
+NAMES = (
+    "streaming",
+    "precision",
+    "int8",
+    "auto",
+    "quantize",
+    "gate",
+    "fleet",
+    "startup",
+    "preprocess",
+)
+DATA = {
+    "sst2": ("precision", "int8", "auto", "quantize"),
+    "resnet50": ("int8",),
+    "photos": ("int8",),
+}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="make bench ARGS=…", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--sst2", help="an .npz of input_ids, attention_mask and label")
+    parser.add_argument("--resnet50", help="a model from `image` (0 to 255) to `logits`")
+    parser.add_argument("--photos", help="an .npz of image and label")
     options = parser.parse_args()
     print(processor())
     failed = []
     for name in options.only:
         print(f"\n## {name}", flush=True)
-        data = (
-            ["--sst2", options.sst2]
-            if options.sst2 and name in ("precision", "auto", "quantize")
-            else []
-        )
+        keys = [key for key, users in DATA.items() if name in users and getattr(options, key)]
+        data = [f"--{key}={getattr(options, key)}" for key in keys]
         command = [sys.executable, "-m", f"benchmarks.{name}", *data]
         if subprocess.run(command, env=os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3"}).returncode:
             failed.append(name)

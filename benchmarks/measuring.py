@@ -4,12 +4,14 @@ import contextlib
 import multiprocessing
 import os
 import platform
+import random
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,7 +20,16 @@ import psutil
 
 T = TypeVar("T")
 EXECUTABLE = str(Path(sys.executable).with_name("export-pipeline"))
-_FLAGS = ("avx2", "f16c", "avx512f", "avx512_vnni", "avx512_bf16", "avx512_fp16", "amx_bf16")
+_FLAGS = (
+    "avx2",
+    "f16c",
+    "avx_vnni",
+    "avx512f",
+    "avx512_vnni",
+    "avx512_bf16",
+    "avx512_fp16",
+    "amx_bf16",
+)
 
 
 def cpu_flags() -> list[str]:
@@ -60,6 +71,21 @@ def run_command(arguments: list[str], folder: str) -> tuple[float, int]:
             log.seek(0)
             raise RuntimeError(f"{arguments} exited with {command.returncode}:\n{log.read()}")
     return time.perf_counter() - started, peak
+
+
+def in_turns(works: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """The median of each round's ratio, as the machine's speed drifts. Round 0 warms up."""
+    seconds: dict[str, list[float]] = {name: [] for name in works}
+    draw = random.Random(0)
+    for _ in range(rounds + 1):
+        for name in draw.sample(list(works), len(works)):
+            seconds[name].append(seconds_of(works[name]))
+    base = seconds["float32"][1:]
+    print(f"float32 takes {statistics.median(base) * 1000:.0f} ms")
+    return {
+        name: statistics.median(ours / theirs for ours, theirs in zip(times[1:], base, strict=True))
+        for name, times in seconds.items()
+    }
 
 
 def memory_megabytes(field: str = "VmRSS") -> float:

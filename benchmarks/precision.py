@@ -1,18 +1,16 @@
 """DistilBERT at each precision, against float32 and against Grappler's bfloat16 rewrite."""
 
 import argparse
-import random
-import statistics
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 import tensorflow as tf
 
 from benchmarks import sentiment
-from benchmarks.measuring import cpu_flags, folder_bytes, judge, seconds_of
+from benchmarks.measuring import cpu_flags, folder_bytes, in_turns, judge
 from export_pipeline.transforms.runtime.loaders import CppModel
 
 STORED = ("float16", "bfloat16", "int8", "auto")
@@ -78,7 +76,7 @@ def _time_all(
     models: Mapping[str, Path], rows: sentiment.Sentences, has_bfloat16: bool
 ) -> list[dict[str, float]]:
     """Load time, and latency at batch 1 and 32, each as a multiple of float32's."""
-    load = _in_turns({p: partial(_load, folder, rows) for p, folder in models.items()}, 11)
+    load = in_turns({p: partial(_load, folder, rows) for p, folder in models.items()}, 11)
     loaded = {precision: CppModel(folder) for precision, folder in models.items()}
     if has_bfloat16:
         config = tf.compat.v1.ConfigProto()
@@ -86,7 +84,7 @@ def _time_all(
         rewrites.auto_mixed_precision_onednn_bfloat16 = rewrites.ON
         loaded[GRAPPLER] = CppModel(models["float32"], config)
     latencies = [
-        _in_turns(
+        in_turns(
             {p: partial(m.run, "serving_default", rows.batch(size)) for p, m in loaded.items()},
             rounds,
         )
@@ -99,21 +97,6 @@ def _load(folder: Path, rows: sentiment.Sentences) -> None:
     """Up to the first answer, which a server's warm-up waits for too."""
     with CppModel(folder) as model:
         model.run("serving_default", {name: row[:, :4] for name, row in rows.batch(1).items()})
-
-
-def _in_turns(works: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """The median of each round's ratio, as the machine's speed drifts. Round 0 warms up."""
-    seconds: dict[str, list[float]] = {name: [] for name in works}
-    draw = random.Random(0)
-    for _ in range(rounds + 1):
-        for name in draw.sample(list(works), len(works)):
-            seconds[name].append(seconds_of(works[name]))
-    base = seconds["float32"][1:]
-    print(f"float32 takes {statistics.median(base) * 1000:.0f} ms")
-    return {
-        name: statistics.median(ours / theirs for ours, theirs in zip(times[1:], base, strict=True))
-        for name, times in seconds.items()
-    }
 
 
 def _judge_all(

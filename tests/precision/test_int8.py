@@ -205,7 +205,7 @@ def test_sums_are_fused_only_where_that_is_safe(tmp_path):
         a = convolve(x, m.a)
         b = convolve(a, m.b) + a  # Its summand is its input too, and signed.
         c = convolve(b, m.c) + b
-        pooled = convolve(tf.reduce_mean(c, [1, 2], keepdims=True), m.d)
+        pooled = convolve(tf.reduce_mean(c, 1, keepdims=True), m.d, 2)
         return tf.nn.silu(convolve(c, m.e, 2) + pooled)  # This sum broadcasts.
 
     kernels = {name: normal(3, 3, 8, 8, seed=n) / 5 for n, name in enumerate("abcde")}

@@ -25,7 +25,7 @@ from export_pipeline.transforms.precision.planner import PrecisionPlanner
 from export_pipeline.transforms.precision.usage import PRODUCTS
 from export_pipeline.transforms.savedmodel.draft import Draft
 
-_LEAST_OUTPUTS, _LEAST_MATRIX, _LEAST_FILTER = 16, 1024, 128
+_LEAST_OUTPUTS, _LEAST_MATRIX, _LEAST_FILTER, _LEAST_FOR_A_PIXEL = 16, 1024, 128, 2**16
 """Below these, rounding the input takes longer than the product saves."""
 
 
@@ -131,15 +131,13 @@ def _why_not(editor: Editor, node: NodeDef, planner: PrecisionPlanner) -> str:
         return "its weight is small, computed, or on the wrong side for the int8 kernel"
     if node.op == "DepthwiseConv2dNative" and weight.shape[-1] > 1:
         return "no fast int8 kernel for a depth multiplier"
-    size, outputs = (
-        math.prod(weight.shape),
-        weight.shape[0 if ops.attr(node, "transpose_b").b else 1],
-    )
-    if (
-        (size < _LEAST_MATRIX or outputs < _LEAST_OUTPUTS)
-        if node.op == "MatMul"
-        else size < _LEAST_FILTER
-    ):
+    size, image = math.prod(weight.shape), editor.shape(inputs[0]) or ()
+    if node.op == "MatMul":
+        outputs = weight.shape[0 if ops.attr(node, "transpose_b").b else 1]
+        is_small = size < _LEAST_MATRIX or outputs < _LEAST_OUTPUTS
+    else:
+        is_small = size < (_LEAST_FOR_A_PIXEL if image[1:3] == (1, 1) else _LEAST_FILTER)
+    if is_small:
         return "too small to gain"
     return planner.why_not_int8(weight.key) or ""
 
