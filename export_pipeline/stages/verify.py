@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from export_pipeline.stages import formats
-from export_pipeline.stages.port import needs_samples
+from export_pipeline.stages.port import needs_samples, port_of
 from export_pipeline.stages.release import release
 from export_pipeline.stages.serving import changes_kernels, check_serving
 from export_pipeline.stages.warmup import warm_up, warm_up_failure
@@ -167,7 +167,10 @@ def _refusal(work: Work, result: Path, report: Report) -> Refused:
     overflows = precision_named(plan.get("precision")).compute == "float16" and any(
         verdict.new_non_finite for verdict in report.verdicts.values()
     )
-    blamed = blame(work.reference, result) if report.answers_differ and not overflows else []
+    blamed = []
+    if report.answers_differ and not overflows:
+        folded = port_of(work).prepare()[0].draft if plan.get("optimized") else None
+        blamed = blame(work.reference, result, folded)
     blamed = [(path, error) for path, error in blamed[:_MOST_TENSORS_BLAMED] if error]
     if blamed:
         worst = ", ".join(f"{path} ({error:.2g})" for path, error in blamed)
