@@ -9,6 +9,7 @@ from benchmarks.measuring import processor
 
 NAMES = (
     "streaming",
+    "port",
     "precision",
     "int8",
     "auto",

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 from onnxruntime import quantization
 
@@ -31,8 +32,9 @@ class Subject:
     timed: Columns
     """The large batch."""
     floors: tuple[float, float]
-    folds: Sequence[tuple[slice, slice]]
-    """The rows that each export is given, and those on which it is scored."""
+    given: slice
+    """The rows that the export is given."""
+    scored: slice
     is_static: bool
     """Whether ONNX Runtime advises fixed scales for this kind of model."""
 
@@ -52,11 +54,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     with tempfile.TemporaryDirectory() as name:
         for subject in subjects:
             print(f"{subject.name}, {'with' if HAS_VNNI else 'without'} VNNI", flush=True)
-            folds = _export_all(subject, (options.folder or Path(name)) / subject.name)
+            models = _export_all(subject, (options.folder or Path(name)) / subject.name)
             if "answers" in measures:
-                _score(subject, folds)
+                _score(subject, models)
             if "speed" in measures:
-                _time(subject, folds[0])
+                _time(subject, models)
     print(f"  the floors {'without' if HAS_VNNI else 'with'} VNNI: NOT MEASURED on this processor")
     return 0
 
@@ -65,37 +67,51 @@ def _subjects(options: argparse.Namespace) -> Iterator[Subject]:
     if options.sst2:
         rows = dict(np.load(options.sst2))
         timed = {name: column[:32, :32] for name, column in _inputs(rows).items()}
-        floors, folds = (1.5, 2.2) if HAS_VNNI else (0.9, 1.4), [(slice(None), slice(None))]
-        yield Subject("DistilBERT", options.builder, rows, timed, floors, folds, is_static=False)
+        floors, split = (1.5, 2.2) if HAS_VNNI else (0.9, 1.4), (slice(0, None, 4), slice(None))
+        yield Subject("DistilBERT", options.builder, rows, timed, floors, *split, is_static=False)
     if options.resnet50 and options.photos:
-        rows, even, odd = dict(np.load(options.photos)), slice(0, None, 2), slice(1, None, 2)
+        rows, split = dict(np.load(options.photos)), (slice(0, None, 2), slice(1, None, 2))
         timed, floors = _inputs(rows, slice(16)), (3, 4) if HAS_VNNI else (1.8, 1.8)
-        folds = [(even, odd), (odd, even)]
-        yield Subject("ResNet-50", options.resnet50, rows, timed, floors, folds, is_static=True)
+        yield Subject("ResNet-50", options.resnet50, rows, timed, floors, *split, is_static=True)
 
 
-def _export_all(subject: Subject, folder: Path) -> list[dict[str, Path]]:
-    """For each fold, each engine's model. What `folder` holds already is used again."""
-    source, converted, folds = folder / "float32/1", folder / "float32.onnx", []
+def _export_all(subject: Subject, folder: Path) -> dict[str, Path]:
+    """Each engine's model. What `folder` holds already is used again."""
+    source, ours, theirs = folder / "float32/1", folder / "int8/1", folder / "int8.onnx"
     if not source.exists():
-        sentiment.export(subject.source, source.parent, verify="none", warmup=False)
-    if not converted.exists():
+        keys = {"signatures": "serving_default", "verify": "none", "warmup": False}
+        sentiment.export(subject.source, source.parent, **keys)
+    if not ours.exists():
+        np.savez(
+            folder / "rows.npz", **{k: rows[subject.given] for k, rows in subject.rows.items()}
+        )
+        keys = {"precision": OURS, "samples": folder / "rows.npz", "label": "label"}
+        print(f"  {sentiment.export(source, ours.parent, **keys)['plan']['search']}", flush=True)
+    if not theirs.exists():
+        _convert(source, folder / "raw.onnx", wide := folder / "float32.onnx")
+        _quantize(wide, theirs, _inputs(subject.rows, subject.given), subject.is_static)
+    return {"float32": source, OURS: ours, THEIRS: theirs}
+
+
+def _convert(source: Path, raw: Path, target: Path) -> None:
+    if not raw.exists():
         command = [sys.executable, "-m", "tf2onnx.convert", "--opset=17"]
-        command += [f"--saved-model={source}", f"--output={folder / 'raw.onnx'}"]
+        command += [f"--saved-model={source}", f"--output={raw}"]
         subprocess.run(command, check=True, capture_output=True)
-        quantization.quant_pre_process(folder / "raw.onnx", converted, skip_symbolic_shape=True)
-    for number, (given, _) in enumerate(subject.folds):
-        ours, theirs = folder / f"int8-{number}/1", folder / f"int8-{number}.onnx"
-        if not ours.exists():
-            np.savez(folder / "rows.npz", **{k: rows[given] for k, rows in subject.rows.items()})
-            keys = {"precision": OURS, "samples": folder / "rows.npz", "label": "label"}
-            print(
-                f"  {sentiment.export(source, ours.parent, **keys)['plan']['search']}", flush=True
-            )
-        if not theirs.exists():
-            _quantize(converted, theirs, _inputs(subject.rows, given), subject.is_static)
-        folds.append({"float32": source, OURS: ours, THEIRS: theirs})
-    return folds
+    model = onnx.load(raw)
+    graph, makers = model.graph, {node.output[0]: node for node in model.graph.node}
+    for name, value in {"root_2": 2**0.5, "one": 1}.items():
+        graph.initializer.append(onnx.numpy_helper.from_array(np.float32(value), name))
+    # TensorFlow's GELU has erfc(-x * c), which ONNX lacks. This is the form that its runtime fuses.
+    for node in [node for node in graph.node if node.op_type == "Erfc"]:
+        scaling = makers[node.input[0]]
+        negation = next(makers[name] for name in scaling.input if name in makers)
+        negation.op_type, scaling.op_type, node.op_type = "Div", "Erf", "Add"
+        negation.input.append("root_2")
+        scaling.input[:] = negation.output
+        node.input.append("one")
+    onnx.save(model, target)
+    quantization.quant_pre_process(target, target, skip_symbolic_shape=True)
 
 
 class _Batches(quantization.CalibrationDataReader):
@@ -129,19 +145,12 @@ def _engine(model: Path) -> Engine:
     return lambda inputs: session.run(["logits"], inputs)[0]
 
 
-def _score(subject: Subject, folds: Sequence[Mapping[str, Path]]) -> None:
-    tops: dict[str, list[np.ndarray]] = {name: [] for name in folds[0]}
-    for models, (_, scored) in zip(folds, subject.folds, strict=True):
-        for name, engine in ((name, _engine(model)) for name, model in models.items()):
-            tops[name] += [engine(b).argmax(1) for b in _batches(_inputs(subject.rows, scored), 16)]
-    labels = np.concatenate([subject.rows["label"][scored] for _, scored in subject.folds])
-    kept, right, sizes = {}, {}, {}
-    for name, model in folds[0].items():
-        top = np.concatenate(tops[name])
-        kept[name], right[name] = (
-            (top == np.concatenate(tops["float32"])).sum(),
-            (top == labels).sum(),
-        )
+def _score(subject: Subject, models: Mapping[str, Path]) -> None:
+    rows, labels = _inputs(subject.rows, subject.scored), subject.rows["label"][subject.scored]
+    tops, kept, right, sizes = {}, {}, {}, {}
+    for name, model in models.items():
+        top = tops[name] = np.concatenate([*map(_engine(model), _batches(rows, 16))]).argmax(1)
+        kept[name], right[name] = (top == tops["float32"]).sum(), (top == labels).sum()
         sizes[name] = folder_bytes(model) if model.is_dir() else model.stat().st_size
         share = sizes[name] / sizes["float32"]
         print(f"  {name:18} {share:.3f} of the bytes, {kept[name]} kept, {right[name]} right")

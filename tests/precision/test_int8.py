@@ -81,6 +81,21 @@ def tokens(tmp_path_factory):
     return quantised(source, rows(64, 5, 32))
 
 
+@pytest.fixture(scope="module")
+def sums(tmp_path_factory):
+    def forward(m, x):
+        convolve = lambda x, w, stride=1: tf.nn.conv2d(x, w, stride, "SAME")  # noqa: E731
+        a = convolve(x, m.a)
+        b = convolve(a, m.b) + a  # Its summand is its input too, and signed.
+        c = convolve(b, m.c) + b
+        pooled = convolve(tf.reduce_mean(c, 1, keepdims=True), m.d, 2)
+        return tf.nn.silu(convolve(c, m.e, 2) + pooled)  # This sum broadcasts.
+
+    kernels = {name: normal(3, 3, 8, 8, seed=n) / 5 for n, name in enumerate("abcde")}
+    source = save(tmp_path_factory.mktemp("sums") / "m", forward, rows(1, 6, 6, 8), **kernels)
+    return quantised(source, rows(64, 6, 6, 8))
+
+
 @pytest.fixture(params=["images", "tokens"])
 def network(request):
     return request.getfixturevalue(request.param)
@@ -136,12 +151,12 @@ def test_the_plan_and_inspect_name_the_builds_that_run_it(images):
 
 
 @pytest.mark.slow
-def test_other_instructions_and_onednn_s_rewrites_give_the_same_answers(images, tokens, tmp_path):
+def test_other_instructions_and_rewrites_give_the_same_answers(images, tokens, sums, tmp_path):
     script = (
         "import sys, numpy as np; from tests.precision.test_int8 import ask\n"
         "for model, x in zip(sys.argv[1::2], sys.argv[2::2]): np.save(x, ask(model, np.load(x)))"
     )
-    files = {tmp_path / "images.npy": images, tmp_path / "tokens.npy": tokens}
+    files = {tmp_path / f"{n}.npy": one for n, one in enumerate([images, tokens, sums])}
     for file, one in files.items():
         np.save(file, one.x)
     arguments = [path for file, one in files.items() for path in (one.result, file)]
@@ -199,22 +214,10 @@ def test_rows_that_calibration_did_not_use_can_overrule_it(tmp_path):
         quantised(source, x)
 
 
-def test_sums_are_fused_only_where_that_is_safe(tmp_path):
-    def forward(m, x):
-        convolve = lambda x, w, stride=1: tf.nn.conv2d(x, w, stride, "SAME")  # noqa: E731
-        a = convolve(x, m.a)
-        b = convolve(a, m.b) + a  # Its summand is its input too, and signed.
-        c = convolve(b, m.c) + b
-        pooled = convolve(tf.reduce_mean(c, 1, keepdims=True), m.d, 2)
-        return tf.nn.silu(convolve(c, m.e, 2) + pooled)  # This sum broadcasts.
-
-    kernels = {name: normal(3, 3, 8, 8, seed=n) / 5 for n, name in enumerate("abcde")}
-    ported = quantised(
-        save(tmp_path / "m", forward, rows(1, 6, 6, 8), **kernels), rows(64, 6, 6, 8)
-    )
-    ops = ops_of(ported.result)
+def test_sums_are_fused_only_where_that_is_safe(sums):
+    ops = ops_of(sums.result)
     assert (ops[CONV], ops["DeepCopy"]) == (5, 2)
-    assert_close(ported, rows(3, 6, 6, 8, seed=1))
+    assert_close(sums, rows(3, 6, 6, 8, seed=1))
 
 
 def test_a_session_graph_with_a_frozen_and_a_transposed_weight(tmp_path):
