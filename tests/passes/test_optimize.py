@@ -35,7 +35,7 @@ def readers_of(folder, op):
 def test_batch_norms_and_paddings_vanish_from_a_convolutional_network(tmp_path, library):
     result, ops = optimized(saved(tmp_path / "net", convolutional(library)), IMAGES)
     assert not {"FusedBatchNormV3", "Rsqrt", "Mul", "Sub"} & ops.keys()
-    assert ops["Pad"] == 1  # The pool's.
+    assert ops["Pad"] == 2  # The pool's, and the depthwise convolution's.
     assert (
         readers_of(result, "Conv2D") == readers_of(result, "DepthwiseConv2dNative") == {"BiasAdd"}
     )

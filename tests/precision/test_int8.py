@@ -157,6 +157,9 @@ def test_other_instructions_and_rewrites_give_the_same_answers(images, tokens, s
         "for model, x in zip(sys.argv[1::2], sys.argv[2::2]): np.save(x, ask(model, np.load(x)))"
     )
     files = {tmp_path / f"{n}.npy": one for n, one in enumerate([images, tokens, sums])}
+    for name, one in {"wide-images": images, "wide-tokens": tokens}.items():
+        port_model(one.source, tmp_path / name, optimize=True)
+        files[tmp_path / f"{name}.npy"] = one._replace(result=tmp_path / name)
     for file, one in files.items():
         np.save(file, one.x)
     arguments = [path for file, one in files.items() for path in (one.result, file)]

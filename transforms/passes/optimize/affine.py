@@ -93,6 +93,8 @@ def _product(editor: Editor, node: NodeDef) -> _Product | None:
     if not shape or not all(shape) or not is_float32(node) or not is_channels_last(node):
         return None
     if node.op == "DepthwiseConv2dNative":
+        if ops.attr(node, "padding").s == b"EXPLICIT":  # See `padding.py`.
+            return None
         layout = shape[2:]
     else:
         layout = (shape[0], 1) if ops.attr(node, "transpose_b").b else shape[-1:]

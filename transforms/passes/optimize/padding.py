@@ -1,7 +1,8 @@
 """Merges a `Pad` into the convolution that reads it, which saves a copy of the image.
 
 Left alone: padding with anything but zeros, of the batch or the channels, or wider than the
-kernel, and convolutions that pad by `SAME` too.
+kernel, and convolutions that pad by `SAME` too. So are depthwise ones: with oneDNN on, Grappler
+aborts the process when it has fused a bias into one whose padding is explicit.
 """
 
 import numpy as np
@@ -12,7 +13,7 @@ from export_pipeline.transforms.passes.optimize.editor import Editor, is_channel
 
 def merge_padding(editor: Editor) -> int:
     body, count = editor.body, 0
-    for node in editor.nodes(["Conv2D", "DepthwiseConv2dNative"]):
+    for node in editor.nodes(["Conv2D"]):
         pad = editor.producer(body.input(node, 0), ["Pad", "PadV2"])
         kernel = editor.shape(body.input(node, 1))
         is_valid = ops.attr(node, "padding").s == b"VALID"

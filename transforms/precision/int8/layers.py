@@ -248,6 +248,16 @@ class _Finder:
         )
 
     def _extent(self, ref: Ref) -> Extent:
+        if (pad := moved_from(self._editor, ref)) and pad.op == "Pad":
+            image, amounts = self._body.inputs(pad)
+            (root, sides), (batch, *added, _) = (
+                self._extent(image),
+                self._editor.known(amounts).sum(1),
+            )
+            if not batch:
+                return root, tuple(
+                    (a + int(n) * b, b) for (a, b), n in zip(sides, added, strict=True)
+                )
         return self._extents.get(ref, (ref, ((0, 1), (0, 1))))
 
     def _extent_after(self, node: NodeDef, view: tuple[int, ...]) -> Extent:

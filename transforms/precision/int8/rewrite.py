@@ -90,17 +90,10 @@ class _Rewrite:
             if layer.summand or activation != "Relu":
                 activation, end = None, layer.biased.ref
             kernel = self._kernel(plan, x, plan.gains, offsets, activation, tf.qint32)
-            # Such a kernel counts in the largest of its gains.
-            top = float(plan.gains.max()) * 2**31
-            floats = self._add(
-                "Dequantize",
-                self._shaped(kernel, layer),
-                -top,
-                top,
-                like=end,
-                T=tf.qint32,
-                mode="SCALED",
-            )
+            # With oneDNN on, `Dequantize` is swapped for a kernel that takes no 32-bit sums.
+            sums = self._add("Bitcast", self._shaped(kernel, layer), T=tf.qint32, type=tf.int32)
+            floats = self._add("Cast", sums, SrcT=tf.int32, DstT=tf.float32)
+            floats = self._times(floats, plan.gains.max(), end)  # The kernel counts in these.
         marks = self._body.nodes[kernel.node].attr
         marks[BIAS].CopyFrom(ops.attr_value(layer.bias))
         marks[ACTIVATION].s = (activation or "").encode()
