@@ -108,7 +108,16 @@ class _Release:
             file = files if isinstance(files, str) else files[signature]
             return read_slices(file, settings.slices, settings.encoding)
 
-        return review(scores, self._baseline(scores), Limits.of(settings, None, None), columns_for)
+        found = review(scores, self._baseline(scores), Limits.of(settings, None, None), columns_for)
+        has_baseline = (
+            self._work.live if settings.baseline == "live" else settings.baseline != "none"
+        )
+        if has_baseline and settings.source and not (found.quality or self.broken):
+            found.failures.append(
+                "No output predicts the labels, so a worse model would go unnoticed. Give `label` "
+                "as class numbers from 0, or names that the model gives, or set `baseline: none`."
+            )
+        return found
 
     def _baseline(self, scores: Scores) -> Baseline | None:
         named, live, numbered = self._settings.baseline, self._work.live, self._work.baseline

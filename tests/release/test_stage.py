@@ -45,6 +45,14 @@ def test_a_worse_model_is_refused_with_its_figures(check, good, bad):
     assert check(good, bad).notes["quality"]["accuracy"]["live"] == BAD_ACCURACY
 
 
+def test_labels_that_no_output_predicts_replace_no_live_version(check, good, bad, tmp_path):
+    label = np.array(["no", "yes"])[LABEL]
+    rows = {"samples": save_samples(tmp_path / "other.npz", x=X, label=label)}
+    with pytest.raises(Refused, match=r"No output predicts the labels.*`baseline: none`"):
+        check(bad, good, **rows)
+    assert "quality" not in check(bad, good, baseline="none", **rows).notes
+
+
 def test_the_live_version_may_be_in_a_bucket(check, bad, tmp_path, s3):  # noqa: F811
     storage.upload(classifier(tmp_path / "live", GOOD, name="old"), f"{s3}/m/7")
     with pytest.raises(Refused, match=r"(?s)`old` was removed.*accuracy goes from 1\.0000"):
