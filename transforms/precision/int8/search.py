@@ -17,7 +17,7 @@ from export_pipeline.transforms.precision.apply import apply_plan
 from export_pipeline.transforms.precision.hard_rows import is_by_row
 from export_pipeline.transforms.precision.int8.calibration import watch
 from export_pipeline.transforms.precision.int8.layers import Found
-from export_pipeline.transforms.precision.int8.planner import Int8Planner, watched
+from export_pipeline.transforms.precision.int8.planner import FLOAT, Int8Planner, watched
 from export_pipeline.transforms.precision.plan import OpPlan, Plan
 from export_pipeline.transforms.precision.planner import PrecisionPlanner
 from export_pipeline.transforms.precision.port import Port
@@ -33,7 +33,7 @@ _SMALLER_ONLY = "`precision: int8` or `float16` makes the files smaller all the 
 
 
 def nothing_to_quantise(left: Sequence[OpPlan]) -> Refused:
-    counts = collections.Counter(f"{op.op} ({op.reason})" for op in left)
+    counts = collections.Counter(f"{op.op} ({op.reason.removeprefix(f'{FLOAT}: ')})" for op in left)
     listed = "; ".join(f"{count} {what}" for what, count in counts.most_common(4))
     why = f"Its products stay float32: {listed}." if left else "It has no matmul or convolution."
     return Refused(f"Precision mixed_int8 finds nothing to quantise here. {why} {_SMALLER_ONLY}")
