@@ -190,7 +190,8 @@ def test_the_dataflow_job_graph(tmp_path):
     transforms = pipeline.components.transforms
     root = transforms[pipeline.root_transform_ids[0]]
     assert [transforms[name].unique_name for name in root.subtransforms] == [
-        *("Jobs", "Trace", "Weights", "Bundle", "Port", "Verify", "Measure", "Publish", "Finish")
+        *("Jobs", "Trace", "Weights", "Bundle", "Images", "Port", "Verify", "Measure"),
+        *("Publish", "Finish"),
     ]
     assert "worker:test" in (tmp_path / "job.json").read_text()
     assert done.exports["m"]["status"] == "planned"

@@ -16,7 +16,7 @@ class NodeBuilder:
 
     def op(self, op: str, *inputs: Ref | Sequence[object] | int, **attrs: object) -> Ref:
         """Inputs that are not tensors become int64 constants."""
-        refs = [i if isinstance(i, Ref) else self._constant(i) for i in inputs]
+        refs = [i if isinstance(i, Ref) else self.constant(i) for i in inputs]
         return self._body.add(op, f"{self._scope}/{op}", refs, **attrs)  # type: ignore[arg-type]
 
     def reshape(self, value: Ref, shape: Ref | Sequence[int], dtype: tf.DType) -> Ref:
@@ -25,6 +25,6 @@ class NodeBuilder:
     def slice(self, value: Ref, begin: Sequence[int], size: Sequence[int], dtype: tf.DType) -> Ref:
         return self.op("Slice", value, begin, size, T=dtype, Index=tf.int64)
 
-    def _constant(self, value: object) -> Ref:
+    def constant(self, value: object) -> Ref:
         array = np.array(value, np.int64)
         return self._body.add_constant(f"{self._scope}/Const", array, self._beside)

@@ -175,9 +175,9 @@ class _Widening(NodeBuilder):
         body.function.attr["_noinline"].b = True
         return body.name
 
-    def _constant(self, value: object) -> Ref:
+    def constant(self, value: object) -> Ref:
         array = np.array(value, np.int64)
-        places = super()._constant(len(self.layout) + np.arange(array.size).reshape(array.shape))
+        places = super().constant(len(self.layout) + np.arange(array.size).reshape(array.shape))
         self.layout += array.reshape(-1).tolist()
         return self.op("Gather", self._layout, places, Tparams=tf.int64, Tindices=tf.int64)
 
