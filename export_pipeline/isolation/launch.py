@@ -11,7 +11,7 @@ import threading
 from collections.abc import Sequence
 
 from export_pipeline.isolation import debugging, keras_choice
-from export_pipeline.isolation.server import python_command
+from export_pipeline.isolation.command import python_command
 from export_pipeline.transforms.errors import ExportError
 
 # On macOS, a fork without exec crashes in proxy look-ups and in Objective-C's initialisers.

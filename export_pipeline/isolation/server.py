@@ -14,20 +14,10 @@ import socket
 import sys
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
-from pathlib import Path
 from typing import NoReturn
 
 from export_pipeline.isolation import child
-
-
-def python_command(entry: str, descriptors: Sequence[int], preload: Sequence[str]) -> list[str]:
-    """The command that calls a function of this module in a new Python."""
-    start = (
-        "import sys; sys.path.append(sys.argv.pop());"
-        f"import {__name__} as server; server.{entry}({list(descriptors)}, {list(preload)})"
-    )
-    # With -P, a `random.py` in the working directory cannot stand in for the real one.
-    return [sys.executable, "-P", "-c", start, str(Path(__file__).parents[2])]
+from export_pipeline.isolation.command import python_command
 
 
 def serve(descriptors: Sequence[int], preload: Sequence[str]) -> NoReturn:
