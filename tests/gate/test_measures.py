@@ -178,6 +178,25 @@ def test_a_bare_head_may_decide_for_each_token():
     assert "top classes in" in judge("y", source, result, producer=head).failures[0]
 
 
+def test_a_bare_head_of_one_column_may_be_a_logit():
+    head = Producer(frozenset(["product"]))
+    for seed in SEEDS:
+        source, rounded = (answers("logits", seed, *r)[:, :1] for r in ([], [ROUNDINGS["int8"]]))
+        assert judge("y", source, rounded, producer=head).passed
+        nearest = np.argsort(np.abs(source[:, 0]))[:70]
+        result = changed(source, nearest, -source[nearest])
+        assert "top classes in" in judge("y", source, result, producer=head).failures[0]
+        assert judge("y", source, result, producer=head, outputs={"y": "values"}).passed
+
+
+@pytest.mark.parametrize("shape", [(ROWS, 4, 1), (ROWS, 4, 1, 1)])
+def test_a_last_axis_of_one_hides_no_column(shape):
+    source, rounded = (answers("amounts", 0, *r).reshape(shape) for r in ([], [ROUNDINGS["int8"]]))
+    assert judge("amounts", source, rounded).passed
+    (failure,) = judge("amounts", source, changed(source, (slice(None), 2), 0)).failures
+    assert "in column 2" in failure
+
+
 def test_ids_that_are_passed_on_beside_a_score_stay_exact():
     source = np.c_[np.arange(3000, 4000), answers("fraud", 0)].astype(np.float32)
     result = changed(source, (slice(None), 0), source[:, 0].astype(np.float16))

@@ -92,7 +92,10 @@ class Output:
         """Nothing tells a bare linear head from logits. Embeddings come in round widths."""
         profile = self.profile
         is_head = self._producer.ops == {"product"} and profile.rank in (2, 3)
-        may_be_logits = is_head and profile.columns % 32 and columns_compete(profile)
+        is_one_logit = profile.is_one_per_row and (profile.sample < 0).any()
+        may_be_logits = is_head and (
+            is_one_logit or (profile.columns % 32 and columns_compete(profile))
+        )
         if self.kind == "values" and not self.is_declared and may_be_logits:
             return TopClasses(self._margin, are_probabilities=False)
         return None
@@ -147,7 +150,7 @@ class Output:
     @functools.cached_property
     def _margin(self) -> float:
         """Neither an outlier nor an offset common to all logits may make every row a near tie."""
-        if not (sample := self.profile.sample).size:
+        if not (sample := self.profile.sample.reshape(-1, self.profile.columns)).size:
             return 0.0
         if self.kind == "logits" and self.profile.columns > 1:
             sample = sample - np.nanmean(sample, axis=1, keepdims=True)

@@ -34,6 +34,7 @@ class Profile:
         """Whether any two rows differ."""
         self._first_row: Array | None = None
         self._widths: set[int] = set()
+        self._table_widths: set[int] = set()
         self._ordinary_peak: float | None = None
         self._huge: dict[int, tuple[float, float]] = {}
         """By power of two, the least and the largest size among values that may be masks."""
@@ -46,6 +47,8 @@ class Profile:
         self.size += values.size
         self.is_one_per_row = self.is_one_per_row and values.size == input_rows
         self._widths.add(values.shape[-1] if values.ndim > 1 else 1)
+        sides = values.shape[1:] or (1,)
+        self._table_widths.add(max(sides) if max(sides) == math.prod(sides) else sides[-1])
         finite = np.isfinite(values) if is_float(values) else np.ones(values.shape, bool)
         usable = np.asarray(finite.reshape(len(values) if values.ndim else 1, -1).any(axis=1))
         self.rows, self.usable_rows = self.rows + len(usable), self.usable_rows + count(usable)
@@ -77,8 +80,7 @@ class Profile:
     @property
     def columns(self) -> int:
         """The length of the last axis; 1 where it varies, or where the output is a plain list."""
-        width = next(iter(self._widths)) if len(self._widths) == 1 else 1
-        return width if width <= _MOST_COLUMNS else 1
+        return _fixed(self._widths)
 
     @property
     def is_one_column(self) -> bool:
@@ -87,7 +89,7 @@ class Profile:
     @functools.cached_property
     def sample(self) -> Array:
         """Rows of `table`, drawn at random, with NaN for masks and infinities."""
-        rows = np.concatenate(self._picked or [np.empty((0, self.columns))])
+        rows = np.concatenate(self._picked or [np.empty((0, self._table_width))])
         self._picked.clear()
         return rows[~np.isnan(rows).all(axis=1)]
 
@@ -113,8 +115,8 @@ class Profile:
         return max([self._ordinary_peak or 0.0, *large])
 
     def table(self, values: Array) -> Array:
-        """A batch as [rows, columns]."""
-        return widened(values).reshape(-1, self.columns)
+        """A batch as [rows, columns]. One of the shape [N, C, 1] has C columns here."""
+        return widened(values).reshape(-1, self._table_width)
 
     def masks_in(self, values: Array) -> Array:
         if self.mask_size == math.inf:
@@ -126,10 +128,14 @@ class Profile:
         odd = self.masks_in(values) | np.isinf(values)
         return np.where(odd, np.nan, values) if odd.any() else values
 
+    @property
+    def _table_width(self) -> int:
+        return _fixed(self._table_widths) if self.is_one_column else self.columns
+
     @functools.cached_property
     def _chosen(self) -> Array:
-        rows, (fewest, most) = self.size // self.columns, _SAMPLE_ROWS
-        wanted = min(max(_SAMPLE_VALUES // self.columns, fewest), most, rows)
+        rows, (fewest, most) = self.size // self._table_width, _SAMPLE_ROWS
+        wanted = min(max(_SAMPLE_VALUES // self._table_width, fewest), most, rows)
         return np.sort(np.random.default_rng(0).choice(rows, wanted, replace=False))
 
     def _note_sizes(self, values: Array) -> None:
@@ -161,6 +167,11 @@ class Profile:
         )
         with np.errstate(over="ignore"):
             self.have_unit_length = self.have_unit_length and are_one(np.linalg.norm(lines, axis=1))
+
+
+def _fixed(widths: set[int]) -> int:
+    width = next(iter(widths)) if len(widths) == 1 else 1
+    return width if width <= _MOST_COLUMNS else 1
 
 
 def _are_huge(values: Array) -> Array:
