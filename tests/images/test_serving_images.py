@@ -143,6 +143,19 @@ def test_one_logit_and_a_fixed_batch_of_open_size(home, tmp_path):
     assert names == [b"shade", b"light"]
 
 
+def test_folders_are_not_numbered_by_order_where_a_class_has_none(home, tmp_path):
+    source = save(
+        tmp_path / "source", lambda *a: tf.pad(brightness(*a)["scores"], [[0, 0], [1, 0]])
+    )
+    keys = {"samples": home / "photos", "label": "folder", "images": {"scale": "0..1"}}
+    with pytest.raises(ExportError, match=r"gives 3 scores, .* only in 'light' and 'shade'"):
+        run(tmp_path / "guessed", source, port, verify, **keys)
+
+    (names := tmp_path / "names.txt").write_text("dusk\nshade\nlight\n")
+    work = run(tmp_path / "named", source, port, verify, class_names=names, **keys)
+    assert work.notes["gate"]["accuracy"]["result"] == 1
+
+
 def test_a_scale_that_nothing_shows_is_not_guessed(tmp_path):
     source = save(tmp_path / "source", lambda x, kernel: {"y": tf.reshape(x, [-1, 48]) @ kernel})
 

@@ -15,9 +15,11 @@ from export_pipeline.transforms.runtime.effects import changes_state
 from export_pipeline.transforms.runtime.loaders import LoaderError, TimedOut
 from export_pipeline.transforms.runtime.runner import ModelRunner, Outcome
 from export_pipeline.transforms.samples.feeds import read_batches
+from export_pipeline.transforms.samples.formats import open_table
 from export_pipeline.transforms.samples.generated.examples import example_features
 from export_pipeline.transforms.samples.generated.generate import Requests, generate
 from export_pipeline.transforms.samples.generated.usage import InputUsages
+from export_pipeline.transforms.samples.images import FOLDER, ImageTable
 from export_pipeline.transforms.samples.specs import Batch, InputSpec, NamesMismatch
 from export_pipeline.transforms.savedmodel.endpoints import Arrays, Endpoint, endpoints
 from export_pipeline.transforms.savedmodel.model import SavedModel
@@ -208,6 +210,11 @@ class _CallPlanner:
 
     def _read(self, signature: str, file: str | Path, label: str | None) -> Sequence[Call]:
         inputs = self._inputs[signature]
+        table = open_table(file, [FOLDER], self._encoding) if label == FOLDER else None
+        if isinstance(table, ImageTable):
+            outputs = endpoints(self._model.signatures[self._signatures[signature]].outputs)
+            shapes = (one.shape or () for one in outputs.values() if one.dtype.is_floating)
+            table.check_classes([shape[1] or 1 for shape in shapes if len(shape) == 2])
         features = example_features(self._model, self._signatures[signature], self._usages)
         batches = read_batches(file, input_specs(inputs), label, features, encoding=self._encoding)
         return Spool(call_of(signature, b, file) for b in itertools.islice(batches, self._rounds))

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from export_pipeline.transforms.samples.table import (
     find_column,
     open_bytes,
 )
-from export_pipeline.transforms.text import suggestion
+from export_pipeline.transforms.text import listing, suggestion
 
 IMAGE, FOLDER, FILE = "image", "folder", "file"
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".gif", ".bmp")
@@ -65,6 +65,16 @@ class ImageTable(Table):
             hint = suggestion(stray, names, "Name each folder as its class, or by its number.")
             raise ExportError(f"The folder {stray!r} of {self.path} is not in {file}. {hint}")
         return {folder: number for number, folder in enumerate(folders)}
+
+    def check_classes(self, scores: Collection[int]) -> None:
+        """A class without a folder shifts those sorted after it. `scores` are outputs' widths."""
+        is_by_place = not self._location.class_names and not all(map(str.isdecimal, self.classes))
+        if is_by_place and min(scores, default=0) > len(self.classes):
+            raise ExportError(
+                f"The model gives {min(scores)} scores, and {self.path} has images only in "
+                f"{listing(self.classes)}, so the folders' order cannot number the classes. "
+                "Give `class_names`, name each folder by its class's number, or remove `label`."
+            )
 
     def rows(self, columns: Sequence[str]) -> Iterator[Row]:
         for index, file in enumerate(self.files):
