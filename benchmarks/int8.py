@@ -1,4 +1,7 @@
-"""`mixed_int8` at the default limits, beside ONNX Runtime's int8. Needs the `bench` group."""
+"""`mixed_int8` at the default limits, beside ONNX Runtime's int8. Needs the `bench` group.
+
+Where the processor has bfloat16, `mixed_bfloat16` takes part too.
+"""
 
 import argparse
 import subprocess
@@ -15,11 +18,11 @@ import onnxruntime
 from onnxruntime import quantization
 
 from benchmarks import sentiment
-from benchmarks.measuring import cpu_flags, folder_bytes, in_turns, judge
+from benchmarks.measuring import cpu_flags, folder_bytes, has_bfloat16, in_turns, judge
 from benchmarks.sentiment import Columns
 from export_pipeline.transforms.runtime.loaders import CppModel
 
-OURS, THEIRS = "mixed_int8", "ONNX Runtime int8"
+OURS, THEIRS, HALF = "mixed_int8", "ONNX Runtime int8", "mixed_bfloat16"
 HAS_VNNI = bool({"avx512_vnni", "avx_vnni"} & set(cpu_flags()))
 Engine = Callable[[Columns], np.ndarray]
 
@@ -77,20 +80,21 @@ def _subjects(options: argparse.Namespace) -> Iterator[Subject]:
 
 def _export_all(subject: Subject, folder: Path) -> dict[str, Path]:
     """Each engine's model. What `folder` holds already is used again."""
-    source, ours, theirs = folder / "float32/1", folder / "int8/1", folder / "int8.onnx"
+    source, theirs, given = folder / "float32/1", folder / "int8.onnx", folder / "rows.npz"
+    ours = {name: folder / name / "1" for name in ([OURS, HALF] if has_bfloat16() else [OURS])}
     if not source.exists():
         keys = {"signatures": "serving_default", "verify": "none", "warmup": False}
         sentiment.export(subject.source, source.parent, **keys)
-    if not ours.exists():
-        np.savez(
-            folder / "rows.npz", **{k: rows[subject.given] for k, rows in subject.rows.items()}
-        )
-        keys = {"precision": OURS, "samples": folder / "rows.npz", "label": "label"}
-        print(f"  {sentiment.export(source, ours.parent, **keys)['plan']['search']}", flush=True)
+    np.savez(given, **{name: rows[subject.given] for name, rows in subject.rows.items()})
+    for precision, version in ours.items():
+        if not version.exists():
+            keys = {"precision": precision, "samples": given, "label": "label"}
+            if search := sentiment.export(source, version.parent, **keys)["plan"].get("search"):
+                print(f"  {search}", flush=True)
     if not theirs.exists():
         _convert(source, folder / "raw.onnx", wide := folder / "float32.onnx")
         _quantize(wide, theirs, _inputs(subject.rows, subject.given), subject.is_static)
-    return {"float32": source, OURS: ours, THEIRS: theirs}
+    return {"float32": source, **ours, THEIRS: theirs}
 
 
 def _convert(source: Path, raw: Path, target: Path) -> None:
@@ -165,11 +169,14 @@ def _score(subject: Subject, models: Mapping[str, Path]) -> None:
 def _time(subject: Subject, models: Mapping[str, Path]) -> None:
     engines = {name: _engine(model) for name, model in models.items()}
     batches = _inputs(subject.timed, slice(1)), subject.timed
-    for batch, rounds, floor in zip(batches, (41, 9), subject.floors, strict=True):
+    for batch, rounds, floor in zip(batches, (201, 21), subject.floors, strict=True):
         times = in_turns({name: partial(run, batch) for name, run in engines.items()}, rounds)
         size = len(next(iter(batch.values())))
-        print(f"  batch {size}: {THEIRS} is {1 / times[THEIRS]:.2f} times as fast as float32")
+        for name in sorted(times.keys() - {"float32", OURS}):
+            print(f"  batch {size}: {name} is {1 / times[name]:.2f} times as fast as float32")
         judge(f"batch {size}: {OURS}'s speed", 1 / times[OURS], at_least=floor)
+    if HALF in times:
+        judge(f"batch {size}: {HALF}'s speed", 1 / times[HALF], at_least=1.5)
 
 
 def _inputs(rows: Columns, chosen: slice = slice(None)) -> Columns:

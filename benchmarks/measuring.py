@@ -38,6 +38,10 @@ def cpu_flags() -> list[str]:
     return [flag for flag in _FLAGS if flag in words]
 
 
+def has_bfloat16() -> bool:
+    return bool({"avx512_bf16", "amx_bf16"} & set(cpu_flags()))
+
+
 def processor() -> str:
     name = re.search(r"model name\s*: (.*)", _cpu_info())
     flags = " ".join(cpu_flags()) or "none"
