@@ -1,6 +1,7 @@
 """A port through the command, against copying the model; and loading a port in Python."""
 
 import argparse
+import gc
 import os
 import shutil
 import statistics
@@ -82,6 +83,7 @@ def _load_ratios(folder: Path) -> dict[str, float]:
         tf.saved_model.save(net, str(folder / name), signature)
 
     def seconds(name: str) -> float:
+        gc.collect()  # Or one load pays for the last one's garbage.
         started = time.process_time()
         tf.saved_model.load(str(folder / name))
         return time.process_time() - started
@@ -93,7 +95,7 @@ def _load_ratios(folder: Path) -> dict[str, float]:
         planner, _ = Port(folder / "source", "auto").prepare()
         plan = planner.plan("auto", dict.fromkeys(planner.candidates, (storage, "")))
         apply_plan(planner.draft, plan, folder / storage)
-        ratios[storage] = statistics.median(seconds(storage) / seconds("source") for _ in range(5))
+        ratios[storage] = statistics.median(seconds(storage) / seconds("source") for _ in range(21))
     return ratios
 
 

@@ -2,12 +2,11 @@
 
 import numpy as np
 import pytest
-import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from export_pipeline.transforms.checkpoint.encoding import Half, Int8
+from export_pipeline.transforms.checkpoint.encoding import Half, Int8, stored_bytes
 from export_pipeline.transforms.precision.survey import rounded
 
 
@@ -56,15 +55,19 @@ def test_packing_changes_no_value(values, block):
     np.testing.assert_array_equal(round_trip(packed, values), round_trip(apart, values))
 
 
+@given(weights(100), st.integers(0, 2), st.integers(1, 9))
+def test_joining_changes_no_value_and_adds_no_byte(values, axis, block):
+    apart, joined = (Int8(values.shape, (axis, axis + 1), block, joined=j) for j in (False, True))
+    np.testing.assert_array_equal(round_trip(joined, values), round_trip(apart, values))
+    assert stored_bytes(joined) == stored_bytes(apart)
+
+
 @pytest.mark.parametrize("shape", [(3, 70_000, 10), (9000, 65, 2)])
 def test_int8_streams_a_large_tensor(shape):
     values = np.random.default_rng(0).integers(-127, 128, shape).astype(np.float32)
     values[:, ::64] = 127  # so each scale is 1, and nothing is rounded
-    encoding = Int8(shape, (1, 2), 64)
-    steps = list(encoding.encode([values.reshape(-1)]))
-    assert max(whole.size for whole, _ in steps) < values.size / 2
-    assert encoding.stored("w")["w_SCALES"] == (
-        tf.float32,
-        (shape[0], -(-shape[1] // 64), shape[2]),
-    )
+    encoding = Int8(shape, (1, 2), 64, joined=True)
+    sizes = [step.size for (step,) in encoding.encode([values.reshape(-1)])]
+    assert max(sizes) < sum(sizes) / 2
+    assert sum(sizes) == values.size + 4 * shape[0] * -(-shape[1] // 64) * shape[2]
     np.testing.assert_array_equal(round_trip(encoding, values, pieces=7), values)

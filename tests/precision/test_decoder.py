@@ -1,6 +1,7 @@
 """The one object through which Python's loader widens a port's weights."""
 
 import numpy as np
+import pytest
 import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
@@ -34,8 +35,11 @@ def ported(folder, count, storages):
     return folder / "port", kernels
 
 
-def test_each_variable_gets_its_own_weight(tmp_path):
-    port, kernels = ported(tmp_path, 12, STORAGES)
+@pytest.mark.parametrize(
+    ("count", "storages"), [(12, STORAGES), (27, ["int10"])], ids=["one by one", "in groups"]
+)
+def test_each_variable_gets_its_own_weight(tmp_path, count, storages):
+    port, kernels = ported(tmp_path, count, storages)
     loaded, checkpoint = tf.saved_model.load(port), Checkpoint(port / "variables/variables")
     for name in kernels:
         stored = checkpoint.read(variable_key("kernels", name))

@@ -2,6 +2,8 @@
 
 format-1: `export --precision=float16` three times, of y = x @ full((64, 32), factor) with factors
 1, 2 and 3; then `rollback` and `prune --keep=3`. The manifests' paths were made relative.
+
+format-1-int8: the graph and weights of `export --precision=int8`, of y = gather(table, x) @ kernel.
 """
 
 from pathlib import Path
@@ -53,3 +55,17 @@ def test_format_1_can_be_ported_again(tmp_path):
 
     port_model(FORMAT_1 / "4", tmp_path, "int8")
     assert_answers(tmp_path, np.ones((1, 64), np.float32), np.full((1, 32), 64 * 2), 1e-6)
+
+
+@pytest.mark.parametrize("precision", [None, "float32", "int8"])
+def test_format_1_with_its_scales_apart_can_be_ported_again(tmp_path, precision):
+    import numpy as np
+    import tensorflow as tf
+
+    from export_pipeline.transforms.precision.port import port_model
+    from tests.precision.models import assert_answers
+
+    source, x = FORMAT_1.with_name("format-1-int8"), np.arange(20, dtype=np.int32)
+    wanted = tf.saved_model.load(str(source)).signatures["serving_default"](x=x)["y"].numpy()
+    port_model(source, tmp_path, precision)
+    assert_answers(tmp_path, x, wanted, 1e-5)

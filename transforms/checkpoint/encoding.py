@@ -55,9 +55,12 @@ class Int8:
 
     The tensor is folded to [outer, length, inner], where `length` spans the axes from `axes[0]` up
     to `axes[1]`. Each block is `block` neighbours along `length`; the last may be shorter.
-    A `packed` table has its scales' bytes at the end of each row, so one gather fetches both.
     As `int10` or `int12`, each value has 2 or 4 more bits: its tail, a fraction of one step. A
     byte holds the tails of values that lie equally far apart in a block.
+
+    In a `joined` tensor each block starts with a head: the bytes of its scales, then its tails.
+    Python's loader spends a millisecond on every further tensor. A `packed` table has its scales'
+    bytes at the end of each row, so one gather fetches both. Otherwise they are a tensor apart.
     """
 
     shape: tuple[int, ...]
@@ -65,6 +68,7 @@ class Int8:
     block: int
     packed: bool = False
     storage: Literal["int8", "int10", "int12"] = "int8"
+    joined: bool = False
 
     range_of = "bfloat16"  # Beyond that, 127 times the scale might round up to infinity.
 
@@ -77,7 +81,7 @@ class Int8:
         length = math.prod(shape[slice(*axes)])
         block = math.ceil(length / math.ceil(length / BLOCK))
         block += 0 if storage == "int8" else -block % 4  # Tails fill whole bytes.
-        return cls(shape, axes, block, storage=storage)  # type: ignore[arg-type]
+        return cls(shape, axes, block, storage=storage, joined=True)  # type: ignore[arg-type]
 
     @property
     def tail_bits(self) -> int:
@@ -97,71 +101,71 @@ class Int8:
         outer, length, inner = self.folded
         if self.packed:
             return {key: (tf.int8, (outer, length + SCALE_BYTES * self.blocks))}
-        # Python's loader hands these over in the order of their names.
-        stored = {
+        if self.joined:
+            return {key: (tf.int8, (outer, length + self._head * self.blocks, inner))}
+        return {
             key: (tf.int8, self.shape),
             f"{key}_SCALES": (tf.float32, (outer, self.blocks, inner)),
         }
-        if self.tail_bits:
-            stored[f"{key}_TAILS"] = tf.uint8, (outer, self.blocks, self._tail_bytes, inner)
-        return stored
 
     def encode(self, chunks: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, ...]]:
         source = ChunkReader(chunks)
-        for shape in self._steps():
-            values = source.take(math.prod(shape)).astype(np.float32, copy=False)
-            blocks = self._blocked(values.reshape(shape))
+        for outer, length, inner in self._steps():
+            values = source.take(outer * length * inner).astype(np.float32, copy=False)
+            blocks = _blocked(values.reshape(outer, length, inner), self.block)
             scales = np.abs(blocks).max(axis=2, keepdims=True) / np.float32(127)
-            steps = blocks / np.where(scales > 0, scales, 1)
-            if self.tail_bits:
-                whole, tails = self._split(steps)
-                yield _unblocked(whole, shape), scales, tails
-                continue
-            # A subnormal scale is too coarse to put the largest value at exactly 127.
-            np.clip(np.rint(steps, out=steps), -127, 127, out=steps)
-            whole = _unblocked(steps.astype(np.int8), shape)
+            whole, *tails = self._round(blocks / np.where(scales > 0, scales, 1))
             if self.packed:
-                scale_bytes = scales.reshape(shape[0], -1).view(np.int8)
-                yield (np.concatenate([whole.reshape(shape[0], -1), scale_bytes], axis=1),)
+                rows = _unblocked(whole, length)[..., 0]
+                yield (np.concatenate([rows, scales.reshape(outer, -1).view(np.int8)], axis=1),)
+            elif self.joined:
+                scale_bytes = scales.view(np.int8).reshape(outer, -1, SCALE_BYTES, inner)
+                joined = np.concatenate([scale_bytes, *tails, whole], axis=2)
+                yield (_unblocked(joined, length + self._head * joined.shape[1]),)
             else:
-                yield whole, scales
+                yield _unblocked(whole, length), scales
 
     def decode(
-        self,
-        values: Iterable[np.ndarray],
-        scales: Iterable[np.ndarray] = (),
-        tails: Iterable[np.ndarray] = (),
+        self, values: Iterable[np.ndarray], scales: Iterable[np.ndarray] = ()
     ) -> Iterator[np.ndarray]:
-        value_source, scale_source, tail_source = map(ChunkReader, (values, scales, tails))
-        for shape in self._steps():
-            outer, length, inner = shape
+        value_source, scale_source = ChunkReader(values), ChunkReader(scales)
+        for outer, length, inner in self._steps():
             blocks = -(-length // self.block)
+            stored_length = length + self._head * blocks * (self.packed or self.joined)
+            stored = value_source.take(outer * stored_length * inner).reshape(outer, -1, inner)
             if self.packed:
-                rows = value_source.take(outer * (length + SCALE_BYTES * blocks)).reshape(outer, -1)
-                whole, scale = rows[:, :length], rows[:, length:].copy().view(np.float32)
+                steps, scale = _blocked(stored[:, :length], self.block), _floats(stored[:, length:])
+            elif self.joined:
+                stored = _blocked(stored, self._head + self.block)
+                scale, tails, steps = np.split(stored, [SCALE_BYTES, self._head], axis=2)
+                scale = _floats(scale)
+                if self.tail_bits:
+                    steps = steps + self._fractions(tails).reshape(steps.shape)
             else:
-                whole = value_source.take(math.prod(shape))
+                steps = _blocked(stored, self.block)
                 scale = scale_source.take(outer * blocks * inner)
-            steps = self._blocked(whole.reshape(shape))
-            if self.tail_bits:
-                bits = tail_source.take(outer * blocks * self._tail_bytes * inner)
-                bits = bits.reshape(outer * blocks, 1, -1) >> self._shifts
-                fractions = (bits & (2**self.tail_bits - 1)) * np.float32(2**-self.tail_bits)
-                steps = steps + fractions.reshape(steps.shape)
-            wide = steps * scale.reshape(outer, blocks, 1, inner)
-            yield _unblocked(wide, shape).reshape(-1)
+            yield _unblocked(steps * scale.reshape(outer, blocks, 1, inner), length).reshape(-1)
 
     def decode_ops(self, nodes: NodeBuilder, stored: Sequence[Ref]) -> Ref:
-        return nodes.reshape(self._scale_ops(nodes, *stored), self.shape, tf.float32)
+        if not self.joined:
+            whole = self._blocked_ops(nodes, stored[0])
+            return nodes.reshape(self._scale_ops(nodes, whole, stored[1]), self.shape, tf.float32)
+        blocks = self._blocked_ops(nodes, stored[0], self._head)
+
+        def part(start: int, size: int) -> Ref:
+            return nodes.slice(blocks, [0, start, 0], [-1, size, -1], tf.int8)
+
+        scales = _floats_ops(nodes, part(0, SCALE_BYTES))
+        tails = part(SCALE_BYTES, self._tail_bytes) if self.tail_bits else None
+        wide = self._scale_ops(nodes, part(self._head, -1), scales, tails)
+        return nodes.reshape(wide, self.shape, tf.float32)
 
     def unpack_ops(self, nodes: NodeBuilder, rows: Ref) -> Ref:
         """The float32 values of rows that were gathered from a packed table."""
         length = self.folded[1]
         flat = nodes.reshape(rows, [-1, length + SCALE_BYTES * self.blocks], tf.int8)
-        whole = nodes.slice(flat, [0, 0], [-1, length], tf.int8)
-        scale_bytes = nodes.slice(flat, [0, length], [-1, -1], tf.int8)
-        scale_bytes = nodes.reshape(scale_bytes, [-1, SCALE_BYTES], tf.int8)
-        scales = nodes.op("Bitcast", scale_bytes, T=tf.int8, type=tf.float32)
+        whole = self._blocked_ops(nodes, nodes.slice(flat, [0, 0], [-1, length], tf.int8))
+        scales = _floats_ops(nodes, nodes.slice(flat, [0, length], [-1, -1], tf.int8))
         shape = nodes.op("Shape", rows, T=tf.int8, out_type=tf.int64)
         ids_shape = nodes.op("StridedSlice", shape, [0], [-1], [1], T=tf.int64, Index=tf.int64)
         shape = nodes.op("ConcatV2", ids_shape, self.shape[1:], 0, N=2, T=tf.int64, Tidx=tf.int64)
@@ -172,46 +176,61 @@ class Int8:
         return self.block * self.tail_bits // 8
 
     @property
-    def _shifts(self) -> np.ndarray:
-        return np.arange(0, 8, self.tail_bits, dtype=np.uint8).reshape(-1, 1)
+    def _head(self) -> int:
+        return SCALE_BYTES + self._tail_bytes
 
-    def _split(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Blocks of fractional steps, as whole steps and bytes of tails."""
+    @property
+    def _shifts(self) -> np.ndarray:
+        return np.arange(0, 8, self.tail_bits, dtype=np.int8).reshape(-1, 1)
+
+    def _round(self, steps: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Blocks of fractional steps as whole steps, and as bytes of tails if there are any."""
+        # A subnormal scale is too coarse to put the largest value at exactly 127.
+        np.clip(steps, -127, 127, out=steps)
+        if not self.tail_bits:
+            return (np.rint(steps, out=steps).astype(np.int8),)
         parts = 2**self.tail_bits
-        fine = np.clip(np.rint(steps * parts), -127 * parts, 127 * parts).astype(np.int16)
-        tails = (fine & (parts - 1)).astype(np.uint8)
-        tails = tails.reshape(-1, len(self._shifts), self._tail_bytes * steps.shape[-1])
-        packed = np.bitwise_or.reduce(tails << self._shifts, axis=1)
-        return (fine >> self.tail_bits).astype(np.int8), packed
+        fine = np.rint(steps * parts).astype(np.int16)
+        outer, blocks, _, inner = steps.shape
+        tails = (fine & (parts - 1)).astype(np.int8).reshape(outer * blocks, len(self._shifts), -1)
+        tails = np.bitwise_or.reduce(tails << self._shifts, axis=1)
+        return (fine >> self.tail_bits).astype(np.int8), tails.reshape(outer, blocks, -1, inner)
+
+    def _fractions(self, tails: np.ndarray) -> np.ndarray:
+        bits = tails.reshape(-1, 1, math.prod(tails.shape[2:])) >> self._shifts
+        return (bits & (2**self.tail_bits - 1)) * np.float32(2**-self.tail_bits)
 
     def _fraction_ops(self, nodes: NodeBuilder, tails: Ref) -> Ref:
         def constant(value: object, dtype: tf.DType) -> Ref:
             return nodes.op("Cast", value, SrcT=tf.int64, DstT=dtype)  # type: ignore[arg-type]
 
         inner, parts = self.folded[2], 2**self.tail_bits
-        bits = nodes.reshape(tails, [-1, 1, self._tail_bytes * inner], tf.uint8)
-        bits = nodes.op("RightShift", bits, constant(self._shifts.tolist(), tf.uint8), T=tf.uint8)
-        bits = nodes.op("BitwiseAnd", bits, constant(parts - 1, tf.uint8), T=tf.uint8)
-        bits = nodes.reshape(bits, [-1, self.block, inner], tf.uint8)
-        wide = nodes.op("Cast", bits, SrcT=tf.uint8, DstT=tf.float32)
+        bits = nodes.reshape(tails, [-1, 1, self._tail_bytes * inner], tf.int8)
+        bits = nodes.op("RightShift", bits, constant(self._shifts.tolist(), tf.int8), T=tf.int8)
+        bits = nodes.op("BitwiseAnd", bits, constant(parts - 1, tf.int8), T=tf.int8)
+        bits = nodes.reshape(bits, [-1, self.block, inner], tf.int8)
+        wide = nodes.op("Cast", bits, SrcT=tf.int8, DstT=tf.float32)
         return nodes.op("RealDiv", wide, constant(parts, tf.float32), T=tf.float32)
+
+    def _blocked_ops(self, nodes: NodeBuilder, stored: Ref, head: int = 0) -> Ref:
+        _, length, inner = self.folded
+        if padding := -length % self.block:
+            stored = nodes.reshape(stored, [-1, length + head * self.blocks, inner], tf.int8)
+            paddings = [[0, 0], [0, padding], [0, 0]]
+            stored = nodes.op("Pad", stored, paddings, T=tf.int8, Tpaddings=tf.int64)
+        return nodes.reshape(stored, [-1, head + self.block, inner], tf.int8)
 
     def _scale_ops(
         self, nodes: NodeBuilder, whole: Ref, scales: Ref, tails: Ref | None = None
     ) -> Ref:
         _, length, inner = self.folded
-        if padding := -length % self.block:
-            whole = nodes.reshape(whole, [-1, length, inner], tf.int8)
-            paddings = [[0, 0], [0, padding], [0, 0]]
-            whole = nodes.op("Pad", whole, paddings, T=tf.int8, Tpaddings=tf.int64)
-        whole = nodes.reshape(whole, [-1, self.block, inner], tf.int8)
         wide = nodes.op("Cast", whole, SrcT=tf.int8, DstT=tf.float32)
         if tails:
             wide = nodes.op("AddV2", wide, self._fraction_ops(nodes, tails), T=tf.float32)
         wide = nodes.op(
             "Mul", wide, nodes.reshape(scales, [-1, 1, inner], tf.float32), T=tf.float32
         )
-        if padding:
+        if padding := -length % self.block:
             wide = nodes.reshape(wide, [-1, length + padding, inner], tf.float32)
             wide = nodes.slice(wide, [0, 0, 0], [-1, length, -1], tf.float32)
         return wide
@@ -226,12 +245,6 @@ class Int8:
         step = max(1, budget // (self.block * inner)) * self.block
         for _ in range(outer):
             yield from ((1, min(step, length - at), inner) for at in range(0, length, step))
-
-    def _blocked(self, values: np.ndarray) -> np.ndarray:
-        outer, length, inner = values.shape
-        if padding := -length % self.block:
-            values = np.pad(values, [(0, 0), (0, padding), (0, 0)])
-        return values.reshape(outer, -1, self.block, inner)
 
 
 Encoding = Half | Int8 | Int8Kernel
@@ -265,8 +278,24 @@ class ChunkReader:
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def _unblocked(blocks: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
-    return blocks.reshape(shape[0], -1, shape[2])[:, : shape[1]]
+def _blocked(values: np.ndarray, block: int) -> np.ndarray:
+    outer, length, inner = values.shape
+    if padding := -length % block:
+        values = np.pad(values, [(0, 0), (0, padding), (0, 0)])
+    return values.reshape(outer, -1, block, inner)
+
+
+def _unblocked(blocks: np.ndarray, length: int) -> np.ndarray:
+    return blocks.reshape(len(blocks), -1, blocks.shape[-1])[:, :length]
+
+
+def _floats(data: np.ndarray) -> np.ndarray:
+    return data.flatten().view(np.float32)
+
+
+def _floats_ops(nodes: NodeBuilder, data: Ref) -> Ref:
+    data = nodes.reshape(data, [-1, SCALE_BYTES], tf.int8)
+    return nodes.op("Bitcast", data, T=tf.int8, type=tf.float32)
 
 
 def _cast(values: np.ndarray, dtype: tf.DType) -> np.ndarray:

@@ -24,7 +24,7 @@ from export_pipeline.transforms.checkpoint.table import CorruptionError
 from export_pipeline.transforms.errors import ExportError
 
 ENCODINGS_FORMAT = 2
-"""Format 1 lacks `int10`, `int12`, int8 kernels and the decoder's keys."""
+"""Format 1 lacks `int10`, `int12`, `joined`, int8 kernels and the decoder's keys."""
 _ENCODINGS = TypeAdapter(dict[str, Encoding])
 
 

@@ -209,7 +209,7 @@ class PrecisionPlanner:
         if isinstance(encoding := group[0].encoding, Int8):
             if len(group) > 1 or not self._can_pack(group[0].key, encoding):
                 return {}
-            group = [replace(group[0], encoding=replace(encoding, packed=True))]
+            group = [replace(group[0], encoding=replace(encoding, packed=True, joined=False))]
         return {p.key: replace(p, memory=p.storage, reason=f"{p.reason}; {why}") for p in group}
 
     def _can_retype(self, group: list[TensorPlan]) -> bool:

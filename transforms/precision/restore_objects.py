@@ -6,7 +6,8 @@ The helper's save function gives empty tensors, which its restore function ignor
 is loaded and saved again stores its variables as ordinary float32.
 
 There is one helper for all weights, as the loader spends far longer on a function than on a
-variable. For the same reason, weights that are decoded by the same ops share a function.
+variable. For the same reason, weights that are decoded by the same ops share a function, and where
+there are many, one call takes a group of them.
 
 The helper has to be a resource. Save functions on the variable itself load well, but a second
 save of that model is silently unloadable; a plain user object cannot be saved again at all.
@@ -16,7 +17,8 @@ variable or a resource that has none of its own, so each gets one that does noth
 """
 
 import inspect
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +35,7 @@ from export_pipeline.transforms.savedmodel.draft import Draft
 from export_pipeline.transforms.savedmodel.objects import GENERIC, Objects, Stored
 
 _RESOURCE_METHODS = ("_create_resource", "_initialize")
+_WORTH_GROUPING = 25
 
 
 def add_decoder(draft: Draft, objects: Objects, plan: Plan) -> dict[str, str]:
@@ -107,16 +110,13 @@ def _restore_function(
     values = dict(zip(stored, inputs, strict=False))
     widenings = [_Widening(draft, tensor) for tensor in tensors]
     layouts = _layouts(body, [widening.layout for widening in widenings], inputs[0], types[0])
-    shared: dict[bytes, str] = {}
-    calls = []
-    for number, (tensor, widening) in enumerate(zip(tensors, widenings, strict=True)):
-        if (text := widening.text()) not in shared:
-            shared[text] = widening.unless_empty()
-        handle = inputs[len(stored) + number]
-        given = [*(values[key] for key in tensor.stored()), handle, layouts[number]]
-        calls.append(
-            body.add(shared[text], f"widen_{number}", given, _disable_call_shape_inference=True)
-        )
+    alike: dict[bytes, tuple[_Widening, list[list[Ref]]]] = {}
+    for tensor, widening, handle, layout in zip(
+        tensors, widenings, inputs[len(stored) :], layouts, strict=True
+    ):
+        _, arguments = alike.setdefault(widening.text(), (widening, []))
+        arguments.append([*(values[key] for key in tensor.stored()), handle, layout])
+    calls = [call for first, arguments in alike.values() for call in first.calls(body, arguments)]
     # In graph mode a call is run only for the sake of its result.
     _returns(body, [body.add_constant("done", np.array(True))], calls)
     return _expose(objects, body, _specs(stored), tf.TensorSpec([], tf.bool), variables)
@@ -154,20 +154,44 @@ class _Widening(NodeBuilder):
         nodes = self._body.nodes.values()
         return b"".join(node.SerializeToString(deterministic=True) for node in nodes)
 
-    def unless_empty(self) -> str:
-        """Names a function that calls this one, or does nothing if the stored tensors are empty."""
-        skip, _ = _function(self._draft, "__inference_skip", self._types)
+    def calls(self, body: Body, arguments: Sequence[list[Ref]]) -> Iterator[Ref]:
+        """Adds to `body` what runs this function on each list of arguments."""
+        size = math.isqrt(len(arguments)) if len(arguments) >= _WORTH_GROUPING else 1
+        grouped = len(arguments) - len(arguments) % size
+        for count, rows in ((size, arguments[:grouped]), (1, arguments[grouped:])):
+            function = self._unless_empty(count)
+            for start in range(0, len(rows), count):
+                given = [ref for row in rows[start : start + count] for ref in row]
+                yield body.add(function, "widen", given, _disable_call_shape_inference=True)
+
+    def _repeated(self, count: int) -> str:
+        """Names a function that calls this one for `count` weights."""
+        if count == 1:
+            return self._body.name
+        width = len(self._types)
+        body, inputs = _function(self._draft, "__inference_widen_group", self._types * count)
+        calls = [
+            body.add(self._body.name, "widen", inputs[start : start + width])
+            for start in range(0, len(inputs), width)
+        ]
+        _returns(body, [body.add_constant("done", np.array(True))], calls)
+        return body.name
+
+    def _unless_empty(self, count: int) -> str:
+        """Like `_repeated`, but the function does nothing if the stored tensors are empty."""
+        types = self._types * count
+        skip, _ = _function(self._draft, "__inference_skip", types)
         _returns(skip, [skip.add_constant("done", np.array(False))])
-        body, inputs = _function(self._draft, "__inference_widen_unless_empty", self._types)
-        size = body.add("Size", "size", inputs[:1], T=self._types[0], out_type=tf.int64)
+        body, inputs = _function(self._draft, "__inference_widen_unless_empty", types)
+        size = body.add("Size", "size", inputs[:1], T=types[0], out_type=tf.int64)
         branch = body.add(
             "If",
             "branch",
             [body.add_cast("is_filled", size, tf.int64, tf.bool), *inputs],
             Tcond=tf.bool,
-            Tin=self._types,
+            Tin=types,
             Tout=[tf.bool],
-            then_branch=ops.function_value(self._body.name),
+            then_branch=ops.function_value(self._repeated(count)),
             else_branch=ops.function_value(skip.name),
         )
         _returns(body, [], [branch])
