@@ -119,11 +119,13 @@ class _DataFile:
         self.written = dict.fromkeys(self.offsets, 0)
         self.is_stopped = False
         self._progress, self._changed = Progress(label, total), threading.Condition()
+        self._writing = threading.Lock()  # The kernel has one too, but spins while it waits.
 
     def append(self, key: str, data: np.ndarray) -> None:
         start, done = self.offsets[key] + self.written[key], 0
-        while done < data.size:
-            done += os.pwrite(self._descriptor, data[done:].data, start + done)
+        with self._writing:
+            while done < data.size:
+                done += os.pwrite(self._descriptor, data[done:].data, start + done)
         with self._changed:
             self.written[key] += done
             self._changed.notify()
