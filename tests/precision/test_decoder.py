@@ -10,10 +10,10 @@ from export_pipeline.transforms.checkpoint.decoder import decoders_key, own_key
 from export_pipeline.transforms.checkpoint.names import ATTRIBUTES, variable_key
 from export_pipeline.transforms.checkpoint.reader import Checkpoint
 from export_pipeline.transforms.precision.apply import apply_plan
-from export_pipeline.transforms.precision.port import Port
+from export_pipeline.transforms.precision.port import Port, port_model
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.weights.inventory import inventory
-from tests.precision.models import assert_answers, normal, save
+from tests.precision.models import assert_answers, by_path, normal, save
 
 X = normal(2, 70)
 STORAGES = ("float16", "bfloat16", "int8", "int10", "int12")
@@ -50,6 +50,18 @@ def test_each_variable_gets_its_own_weight(tmp_path, count, storages):
 
     tf.saved_model.save(loaded, tmp_path / "again", loaded.signatures)
     assert_answers(tmp_path / "again", X, wanted, 0.02)
+
+
+def test_a_large_weight_with_its_scales_apart_loads_beside_a_small_one(tmp_path):
+    small, large = normal(70, 8), normal(70, 4000)
+
+    def serve(module, x):
+        return tf.concat([x @ module.small, x @ module.large], 1)
+
+    source = save(tmp_path / "source", serve, X, small=small, large=large)
+    plan = port_model(source, tmp_path / "port", "int8")
+    assert [len(by_path(plan)[name].stored()) for name in ("small", "large")] == [1, 2]
+    assert_answers(tmp_path / "port", X, X @ np.concatenate([small, large], 1), 0.02)
 
 
 def test_more_weights_add_no_functions(tmp_path):

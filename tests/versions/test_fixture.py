@@ -58,7 +58,7 @@ def test_format_1_can_be_ported_again(tmp_path):
 
 
 @pytest.mark.parametrize("precision", [None, "float32", "int8"])
-def test_format_1_with_its_scales_apart_can_be_ported_again(tmp_path, precision):
+def test_format_1_at_int8_can_be_ported_again(tmp_path, precision):
     import numpy as np
     import tensorflow as tf
 

@@ -19,6 +19,9 @@ SCALE_BYTES = 4
 BLOCK = 64
 # The encoder holds whole blocks: past this many values, they run along the last axis instead.
 _MAX_BLOCK_SPAN = 2**21
+# Python's loader spends a millisecond on each tensor. Past this many values, it takes longer to
+# cut the scales out of a weight than to load them apart.
+_MAX_JOINED = 2**18
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,8 @@ class Int8:
     byte holds the tails of values that lie equally far apart in a block.
 
     In a `joined` tensor each block starts with a head: the bytes of its scales, then its tails.
-    Python's loader spends a millisecond on every further tensor. A `packed` table has its scales'
-    bytes at the end of each row, so one gather fetches both. Otherwise they are a tensor apart.
+    A `packed` table has its scales' bytes at the end of each row, so one gather fetches both.
+    Otherwise the scales are a tensor apart.
     """
 
     shape: tuple[int, ...]
@@ -81,7 +84,8 @@ class Int8:
         length = math.prod(shape[slice(*axes)])
         block = math.ceil(length / math.ceil(length / BLOCK))
         block += 0 if storage == "int8" else -block % 4  # Tails fill whole bytes.
-        return cls(shape, axes, block, storage=storage, joined=True)  # type: ignore[arg-type]
+        joined = storage != "int8" or math.prod(shape) <= _MAX_JOINED
+        return cls(shape, axes, block, storage=storage, joined=joined)  # type: ignore[arg-type]
 
     @property
     def tail_bits(self) -> int:
@@ -147,25 +151,25 @@ class Int8:
             yield _unblocked(steps * scale.reshape(outer, blocks, 1, inner), length).reshape(-1)
 
     def decode_ops(self, nodes: NodeBuilder, stored: Sequence[Ref]) -> Ref:
-        if not self.joined:
-            whole = self._blocked_ops(nodes, stored[0])
-            return nodes.reshape(self._scale_ops(nodes, whole, stored[1]), self.shape, tf.float32)
-        blocks = self._blocked_ops(nodes, stored[0], self._head)
+        inner = self.folded[2]
+        blocks = self._blocked_ops(nodes, stored[0], self._head * self.joined)
 
         def part(start: int, size: int) -> Ref:
             return nodes.slice(blocks, [0, start, 0], [-1, size, -1], tf.int8)
 
-        scales = _floats_ops(nodes, part(0, SCALE_BYTES))
+        if self.joined:
+            whole, scales = part(self._head, -1), self._floats_ops(nodes, part(0, SCALE_BYTES))
+        else:
+            whole, scales = blocks, nodes.reshape(stored[1], [-1, 1, inner], tf.float32)
         tails = part(SCALE_BYTES, self._tail_bytes) if self.tail_bits else None
-        wide = self._scale_ops(nodes, part(self._head, -1), scales, tails)
-        return nodes.reshape(wide, self.shape, tf.float32)
+        return nodes.reshape(self._scale_ops(nodes, whole, scales, tails), self.shape, tf.float32)
 
     def unpack_ops(self, nodes: NodeBuilder, rows: Ref) -> Ref:
         """The float32 values of rows that were gathered from a packed table."""
         length = self.folded[1]
         flat = nodes.reshape(rows, [-1, length + SCALE_BYTES * self.blocks], tf.int8)
         whole = self._blocked_ops(nodes, nodes.slice(flat, [0, 0], [-1, length], tf.int8))
-        scales = _floats_ops(nodes, nodes.slice(flat, [0, length], [-1, -1], tf.int8))
+        scales = self._floats_ops(nodes, nodes.slice(flat, [0, length], [-1, -1], tf.int8))
         shape = nodes.op("Shape", rows, T=tf.int8, out_type=tf.int64)
         ids_shape = nodes.op("StridedSlice", shape, [0], [-1], [1], T=tf.int64, Index=tf.int64)
         shape = nodes.op("ConcatV2", ids_shape, self.shape[1:], 0, N=2, T=tf.int64, Tidx=tf.int64)
@@ -220,6 +224,10 @@ class Int8:
             stored = nodes.op("Pad", stored, paddings, T=tf.int8, Tpaddings=tf.int64)
         return nodes.reshape(stored, [-1, head + self.block, inner], tf.int8)
 
+    def _floats_ops(self, nodes: NodeBuilder, data: Ref) -> Ref:
+        data = nodes.reshape(data, [-1, 1, self.folded[2], SCALE_BYTES], tf.int8)
+        return nodes.op("Bitcast", data, T=tf.int8, type=tf.float32)
+
     def _scale_ops(
         self, nodes: NodeBuilder, whole: Ref, scales: Ref, tails: Ref | None = None
     ) -> Ref:
@@ -227,9 +235,7 @@ class Int8:
         wide = nodes.op("Cast", whole, SrcT=tf.int8, DstT=tf.float32)
         if tails:
             wide = nodes.op("AddV2", wide, self._fraction_ops(nodes, tails), T=tf.float32)
-        wide = nodes.op(
-            "Mul", wide, nodes.reshape(scales, [-1, 1, inner], tf.float32), T=tf.float32
-        )
+        wide = nodes.op("Mul", wide, scales, T=tf.float32)
         if padding := -length % self.block:
             wide = nodes.reshape(wide, [-1, length + padding, inner], tf.float32)
             wide = nodes.slice(wide, [0, 0, 0], [-1, length, -1], tf.float32)
@@ -291,11 +297,6 @@ def _unblocked(blocks: np.ndarray, length: int) -> np.ndarray:
 
 def _floats(data: np.ndarray) -> np.ndarray:
     return data.flatten().view(np.float32)
-
-
-def _floats_ops(nodes: NodeBuilder, data: Ref) -> Ref:
-    data = nodes.reshape(data, [-1, SCALE_BYTES], tf.int8)
-    return nodes.op("Bitcast", data, T=tf.int8, type=tf.float32)
 
 
 def _cast(values: np.ndarray, dtype: tf.DType) -> np.ndarray:

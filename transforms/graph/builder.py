@@ -13,6 +13,13 @@ class NodeBuilder:
 
     def __init__(self, body: Body, scope: str, beside: Ref | None = None) -> None:
         self._body, self._scope, self._beside = body, scope, beside
+        self._constants: dict[str, Ref] = {}
+
+    def within(self, scope: str) -> "NodeBuilder":
+        """A builder for a part of this scope, which shares its constants."""
+        inner = NodeBuilder(self._body, f"{self._scope}/{scope}", self._beside)
+        inner._constants = self._constants
+        return inner
 
     def op(self, op: str, *inputs: Ref | Sequence[object] | int, **attrs: object) -> Ref:
         """Inputs that are not tensors become int64 constants."""
@@ -27,4 +34,7 @@ class NodeBuilder:
 
     def constant(self, value: object) -> Ref:
         array = np.array(value, np.int64)
-        return self._body.add_constant(f"{self._scope}/Const", array, self._beside)
+        if (text := str(array.tolist())) not in self._constants:
+            name = f"{self._scope}/Const"
+            self._constants[text] = self._body.add_constant(name, array, self._beside)
+        return self._constants[text]

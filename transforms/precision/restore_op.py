@@ -18,9 +18,9 @@ def add_restores(draft: Draft, plan: Plan, moved: Mapping[str, str]) -> dict[str
         return {}
     keys = {moved.get(name, name): dtype for name, dtype in reads.items()}
     outputs = dict(zip(reads, draft.restore_tensors("restore/read", keys), strict=True))
-    restores = {}
+    restores, builder = {}, NodeBuilder(draft.top, "restore")
     for number, tensor in enumerate(plan.tensors):
-        nodes = NodeBuilder(draft.top, f"restore/{number}")
+        nodes = builder.within(str(number))
         stored = [outputs[name] for name in tensor.stored()]
         encoding = tensor.encoding if tensor.widened else None
         whole = encoding.decode_ops(nodes, stored) if encoding else stored[0]
