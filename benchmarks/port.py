@@ -40,11 +40,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _against_copy(source: Path, tiny: Path, target: Path, repeats: int) -> None:
-    """Start-up is what the same command takes for a tiny model."""
+    """Start-up is what the same command takes for a tiny model.
+
+    A virtual machine fills pages that were just freed faster than others. An export's start-up
+    outlasts that, so `cp` follows a start-up too.
+    """
     flags = ["--precision=float16", "--verify=none"]
     commands = {
-        "cp": ["cp", "-r", "--reflink=never", source, target],
         "start-up": [EXECUTABLE, "export", tiny, target, *flags],
+        "cp": ["cp", "-r", "--reflink=never", source, target],
         "export": [EXECUTABLE, "export", source, target, *flags],
     }
     runs: dict[str, list[float]] = {name: [] for name in commands}
