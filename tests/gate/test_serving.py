@@ -3,6 +3,7 @@ import sys
 import pytest
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
 from export_pipeline.config.settings import Settings
 from export_pipeline.stages.verify import verify, verify_existing
@@ -116,11 +117,12 @@ def image(x):
         (lambda x: tf.cast(x, tf.string), "A CPU cannot"),
         (lambda x: tf.nn.max_pool(image(x), [1, 2, 2, 2], 1, "VALID"), "A CPU cannot"),
         (lambda x: tf.nn.avg_pool(image(x), [2, 1, 1, 1], 1, "VALID"), "A CPU cannot"),
-        (
+        pytest.param(
             lambda x: tf.raw_ops.DepthwiseConv2dNative(
                 input=image(x), filter=tf.ones([2, 2, 4, 1]), strides=[1, 1, 2, 1], padding="SAME"
             ),
             "A CPU cannot",
+            marks=pytest.mark.skipif(IsMklEnabled(), reason="oneDNN takes unequal strides"),
         ),
     ],
 )
