@@ -44,12 +44,16 @@ HEADS = {  # name: kind, width, the last op, and what follows the last product
 }
 
 
-def answers(head, seed, rounding=lambda w: w):
-    _, width, _, finish = HEADS[head]
+def linear(width, seed, rounding=lambda w: w):
     random = np.random.default_rng(seed)
     x, first = random.normal(size=(ROWS, 16)), random.normal(size=(16, 32)) / 4
     last = random.normal(size=(32, width)) / 4
-    y = finish(np.tanh(x @ rounding(first).astype(float)) @ rounding(last).astype(float))
+    return np.tanh(x @ rounding(first).astype(float)) @ rounding(last).astype(float)
+
+
+def answers(head, seed, rounding=lambda w: w):
+    _, width, _, finish = HEADS[head]
+    y = finish(linear(width, seed, rounding))
     return y.astype(np.float32) if y.dtype == float else y
 
 
@@ -195,6 +199,81 @@ def test_a_last_axis_of_one_hides_no_column(shape):
     assert judge("amounts", source, rounded).passed
     (failure,) = judge("amounts", source, changed(source, (slice(None), 2), 0)).failures
     assert "in column 2" in failure
+
+
+def prices_and_rates(seed, rows, active):
+    random = np.random.default_rng(seed)
+    rates = random.uniform(0.02, 0.1, rows) * (np.arange(rows) < active)
+    return np.c_[random.uniform(1000, 5000, rows), rates].astype(np.float32)
+
+
+@pytest.mark.parametrize(("rows", "active"), [(1000, 1), (1000, 5), (40_000, 3), (4, 4), (8, 2)])
+def test_a_small_column_with_few_values_is_not_judged_by_a_large_one(rows, active):
+    for seed in SEEDS:
+        source = prices_and_rates(seed, rows, active)
+        assert judge("y", source, source * np.float32([1.01, 0.95])).passed
+        (failure,) = judge("y", source, source * np.float32([1, 0])).failures
+        assert "in column 1" in failure
+        offered = float(re.search(r"max_error: (\S+) would pass", failure)[1])
+        assert judge("y", source, source * np.float32([1, 0]), max_error=offered).passed
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3])
+def test_a_small_column_counts_in_very_few_rows(rows):
+    source = prices_and_rates(0, rows, rows)
+    assert judge("y", source, source * np.float32([1.01, 0.95])).passed
+    assert "in column 1" in judge("y", source, source * np.float32([1, 0])).failures[0]
+
+
+def test_a_column_of_zeros_stays_empty():
+    source = prices_and_rates(0, ROWS, active=0)
+    assert judge("y", source, changed(source, (7, 1), 0.5)).passed, "a dead unit may stir"
+    assert "in column 1" in judge("y", source, source + np.float32([0, 0.5])).failures[0]
+
+
+@pytest.mark.parametrize(("rows", "large"), [(1000, 300), (1000, 450), (5, 1), (4, 1)])
+def test_many_large_amounts_hide_no_damage_to_the_rest(rows, large):
+    for seed in SEEDS:
+        fares = np.random.default_rng(seed).uniform(4, 12, (rows, 1)).astype(np.float32)
+        fares[:large] *= 60
+        assert judge("y", fares, fares * np.float32(1.02) + np.float32(0.5)).passed
+        assert "typical error" in judge("y", fares, fares + 20).failures[0]
+
+
+@pytest.mark.parametrize("rows", [4, 8, 50, 1000])
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda z: np.maximum(z - 2, 0),
+        lambda z: np.logaddexp(0, 8 * z - 4),
+        lambda z: np.exp(2 * z),
+        lambda z: z,
+    ],
+    ids=["barely active", "mostly tiny", "heavy tail", "linear"],
+)
+def test_no_column_objects_to_the_rounding_of_few_or_uneven_values(finish, rows):
+    for seed in SEEDS:
+        for width in (10, 500):
+            source, result = (
+                finish(linear(width, seed, rounding)[:rows])
+                for rounding in (lambda w: w, ROUNDINGS["int8"])
+            )
+            # Where next to nothing is active, `max_error` itself may object.
+            measures = judge("y", source, result).figures[0].measures
+            over = {name: one for name, one in measures.items() if one["value"] > one["limit"]}
+            assert over == {}, (seed, width)
+
+
+@pytest.mark.parametrize("width", [32, 64, 256])
+def test_a_bare_head_of_a_round_width_may_be_an_embedding_or_logits(width):
+    head = Producer(frozenset(["product"]))
+    for seed in SEEDS:
+        source, rounded = linear(width, seed), linear(width, seed, ROUNDINGS["int8"])
+        assert judge("y", source, rounded, producer=head).passed
+        assert judge("y", source[:8], rounded[:8], producer=head).passed
+        source, result = second_best_wins(source, 70)
+        assert "top classes in" in judge("y", source, result, producer=head).failures[0]
+        assert judge("y", source, result, producer=head, outputs={"y": "embedding"}).passed
 
 
 def test_ids_that_are_passed_on_beside_a_score_stay_exact():

@@ -22,7 +22,7 @@ _NAMES = {
 EXACT_OPS = {"stored", "discrete", "Placeholder"}
 """They compute nothing in floats, so whole numbers that come from them are ids."""
 _FEATURE_OPS = {"Mean", "AvgPool", "MaxPool", "Relu", "Relu6", "Tanh", "stored"}
-_FEWEST_FEATURES = 32
+FEWEST_FEATURES = 32
 _FEWEST_IDS = 16
 
 
@@ -115,7 +115,7 @@ def _is_embedding(named: set[str], profile: "Profile", producer: Producer) -> bo
     if profile.columns >= 4 and (profile.have_unit_length or "embedding" in named):
         return bool(profile.peak)
     is_hinted = "features" in named or (producer.ops and producer.ops <= _FEATURE_OPS)
-    if profile.columns < _FEWEST_FEATURES or not is_hinted:
+    if profile.columns < FEWEST_FEATURES or not is_hinted:
         return False
     if (profile.sample == 0).sum() > 0.75 * profile.sample.size:
         return False  # A vector of a few barely active units turns at any rounding.

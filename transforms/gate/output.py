@@ -1,6 +1,7 @@
 """Chooses the measures that fit one output, from what the source answers."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from export_pipeline.transforms.gate.decisions import (
 )
 from export_pipeline.transforms.gate.kinds import (
     EXACT_OPS,
+    FEWEST_FEATURES,
     Kind,
     Producer,
     choose_kind,
@@ -22,12 +24,12 @@ from export_pipeline.transforms.gate.kinds import (
 )
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.measures import Array, class_scores
-from export_pipeline.transforms.gate.numeric import ColumnErrors, Cosines, Spreads
+from export_pipeline.transforms.gate.numeric import ColumnErrors, Cosines, SmallColumns, Spreads
 from export_pipeline.transforms.gate.profile import Profile
 from export_pipeline.transforms.text import output_name
 
-_RANKING_ROOM = 5
-"""A list's last item has a near tie far more often than a row's top class has."""
+_ROOM = 5
+"""A list's last item, or a vector's largest, has a near tie far more often than a top class has."""
 _LARGEST_CLASS_NUMBER = 1000
 
 
@@ -58,8 +60,7 @@ class Output:
             self.kind = "values"  # The user has said how far these numbers may move.
         self.agreement_limit = limits.agreement_for(*key)
         if self.kind == "ranking":
-            default = max(1 - _RANKING_ROOM * (1 - limits.default_agreement), 0)
-            self.agreement_limit = limits.agreement_for(*key, round(default, 6))
+            self.agreement_limit = limits.agreement_for(*key, self._roomy_agreement)
         is_guessed = self.kind in ("logits", "multilabel") and not (declared or is_labelled)
         if is_guessed and "max_error" in self.loose and not limits.agreement_for(*key, 0):
             self.agreement_limit = 0.0  # Nobody has called these numbers decisions but us.
@@ -89,16 +90,20 @@ class Output:
         return TopClasses(self._margin, are_probabilities=False) if kind == "logits" else None
 
     def possible_decisions(self) -> Decisions | None:
-        """Nothing tells a bare linear head from logits. Embeddings come in round widths."""
+        """Nothing tells a bare linear head from logits."""
         profile = self.profile
         is_head = self._producer.ops == {"product"} and profile.rank in (2, 3)
         is_one_logit = profile.is_one_per_row and (profile.sample < 0).any()
-        may_be_logits = is_head and (
-            is_one_logit or (profile.columns % 32 and columns_compete(profile))
-        )
+        may_be_logits = is_head and (is_one_logit or columns_compete(profile))
         if self.kind == "values" and not self.is_declared and may_be_logits:
             return TopClasses(self._margin, are_probabilities=False)
         return None
+
+    def possible_limit(self, places: int) -> float:
+        """For `possible_decisions`. Embeddings come in round widths, and decide nothing."""
+        if self.profile.columns % FEWEST_FEATURES:
+            return self.limits.default_agreement
+        return min(self._roomy_agreement, (places - 1) / places)
 
     def id_columns(self) -> Array:
         """Those of an output of values that hold ids, as in rows of [item, score]."""
@@ -110,15 +115,17 @@ class Output:
             (sample == np.round(sample)).all(axis=0) & (np.ptp(sample, axis=0) > 0)
         )
 
-    def errors(self) -> ColumnErrors | Cosines | None:
-        profile, limits = self.profile, self.limits
+    def errors(self) -> Iterator[ColumnErrors | SmallColumns | Cosines]:
+        profile, limit = self.profile, self.limits.typical_error
         if not self.has_error or not profile.peak or not profile.sample.size:
-            return None
+            return
         if self.kind == "embedding":
-            return Cosines(profile, limits.typical_error)
-        if self.kind == "probabilities" and profile.columns > 2:
-            return None  # Most classes are near zero, where their own spread means nothing.
-        return ColumnErrors(profile, self._spreads, limits.typical_error, self.kind == "values")
+            yield Cosines(profile, limit)
+        # Of many classes most are near zero, where their own spread means nothing.
+        elif self.kind != "probabilities" or profile.columns <= 2:
+            yield ColumnErrors(profile, self._spreads, limit, has_worst=self.kind == "values")
+            if self.kind == "values" and self._spreads.is_borrowed.any():
+                yield SmallColumns(profile, self._spreads, limit)
 
     def class_name(self, value: Any, rank: int) -> str:
         """Any other value might be one of the samples', which the model only passes on."""
@@ -126,6 +133,10 @@ class Output:
         if self.kind == "ids" and not is_number and self._producer.ops != {"stored"}:
             return f"the class that is number {rank + 1} by frequency"
         return f"class {value.decode(errors='replace') if isinstance(value, bytes) else value!r}"
+
+    @property
+    def _roomy_agreement(self) -> float:
+        return round(max(1 - _ROOM * (1 - self.limits.default_agreement), 0), 6)
 
     @property
     def _holds_float_ids(self) -> bool:

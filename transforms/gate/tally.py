@@ -43,7 +43,7 @@ class Tally:
         self._output, profile = output, output.profile
         self._keeps_every_class = output.are_real_rows and (output.shows_ties or not has_scores)
         self._difference = Difference(profile, output.error_limit) if profile.is_float else None
-        self._decisions, self._errors = output.decisions(), output.errors()
+        self._decisions, self._errors = output.decisions(), list(output.errors())
         self._id_columns = output.id_columns()
         self._possible = Decisions() if self._id_columns.size else output.possible_decisions()
 
@@ -51,7 +51,7 @@ class Tally:
         if not source.size:
             return
         with np.errstate(all="ignore"):
-            for measure in filter(None, (self._difference, self._errors)):
+            for measure in filter(None, (self._difference, *self._errors)):
                 measure.add(source, result)
             if self._id_columns.size:
                 source, result = (
@@ -120,8 +120,8 @@ class Tally:
 
     def _further_findings(self) -> Iterator[Finding]:
         output, limits = self._output, self._output.limits
-        if self._errors:
-            yield from self._errors.findings()
+        for errors in self._errors:
+            yield from errors.findings()
         if self._decisions:
             least = limits.default_agreement
             if output.kind == "ranking":
@@ -131,8 +131,10 @@ class Tally:
             if self._keeps_every_class and all(one.excess <= 1 for one in findings):
                 yield from self._decisions.lost_class(output.class_name)
         if self._possible and self._possible.total and "min_agreement" not in output.loose:
-            name = "equal_ids" if self._id_columns.size else "top_classes"
-            yield _agreement(name, self._possible, limits.default_agreement, "max_error")
+            name, limit = "top_classes", output.possible_limit(self._possible.total)
+            if self._id_columns.size:
+                name, limit = "equal_ids", limits.default_agreement
+            yield _agreement(name, self._possible, limit, "max_error")
 
     def _complaint(self, failed: list[Finding], is_main: bool) -> str:
         """One sentence for all that one key would let through. `is_main`: only its own figure."""
