@@ -1,8 +1,8 @@
-"""What a port costs on labelled samples. NumPy only."""
+"""What a port costs on labelled samples."""
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.measures import Array
@@ -14,9 +14,7 @@ from export_pipeline.transforms.gate.quality.predictions import (
     predictions_in,
 )
 from export_pipeline.transforms.gate.quality.scores import Output, Scorer, Scores
-
-if TYPE_CHECKING:
-    from export_pipeline.transforms.runtime.call import Call
+from export_pipeline.transforms.runtime.call import Call
 
 
 class Labelled:
@@ -28,7 +26,7 @@ class Labelled:
     def __init__(self, declared: Mapping[str, str] | None = None) -> None:
         self._source, self._result = Scorer(declared), Scorer(declared)
 
-    def add(self, call: "Call", source: Mapping[str, Array], result: Mapping[str, Array]) -> None:
+    def add(self, call: Call, source: Mapping[str, Array], result: Mapping[str, Array]) -> None:
         self._source.add(call, source)
         self._result.add(call, result)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from export_pipeline.transforms.gate.accuracy import Labelled
 from export_pipeline.transforms.gate.class_names import with_flips_left_to_scores
@@ -13,11 +13,9 @@ from export_pipeline.transforms.gate.measures import Array
 from export_pipeline.transforms.gate.output import Output
 from export_pipeline.transforms.gate.profile import Profile
 from export_pipeline.transforms.gate.tally import Figure, Tally
+from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.samples.files import IMAGES_SIGNATURE
 from export_pipeline.transforms.text import output_name
-
-if TYPE_CHECKING:
-    from export_pipeline.transforms.runtime.call import Call
 
 Answer = Mapping[str, Array]
 Outcome = Answer | Exception
@@ -57,7 +55,7 @@ class Verdict:
 
 
 def compare(
-    calls: Sequence["Call"], source: Sequence[Outcome], result: Iterable[Outcome], limits: Limits
+    calls: Sequence[Call], source: Sequence[Outcome], result: Iterable[Outcome], limits: Limits
 ) -> Verdict:
     """Compares the answers that two models gave to the same calls, one for each call."""
     return Reference(calls, source, limits).judge(result)
@@ -71,7 +69,7 @@ class Reference:
 
     def __init__(
         self,
-        calls: Sequence["Call"],
+        calls: Sequence[Call],
         answers: Sequence[Outcome],
         limits: Limits,
         producers: Producers | None = None,
@@ -112,7 +110,7 @@ class Reference:
                 break
         return comparison.verdict()
 
-    def _answered(self) -> Iterator[tuple["Call", Answer]]:
+    def _answered(self) -> Iterator[tuple[Call, Answer]]:
         for call, answer in zip(self.calls, self.answers, strict=True):
             if not isinstance(answer, Exception):
                 yield call, answer
@@ -130,7 +128,7 @@ class Comparison:
         self._mismatches: dict[str, str] = {}
         """Each sentence, with its signature."""
 
-    def add(self, call: "Call", wanted: Outcome, got: Outcome) -> None:
+    def add(self, call: Call, wanted: Outcome, got: Outcome) -> None:
         if isinstance(wanted, Exception):
             return
         if isinstance(got, Exception):
@@ -164,7 +162,7 @@ class Comparison:
         return verdict
 
 
-def _by_output(call: "Call", answer: Answer) -> Iterator[tuple[tuple[str, str], Array]]:
+def _by_output(call: Call, answer: Answer) -> Iterator[tuple[tuple[str, str], Array]]:
     """Without the rows that pad a fixed batch, which would count many times."""
     for output in sorted(answer):
         yield (call.signature, output), call.without_padding(answer[output])

@@ -1,16 +1,13 @@
 """Reasons why answers that agree may still prove too little."""
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from export_pipeline.transforms.gate.compare import Outcome, Reference, Verdict
 from export_pipeline.transforms.gate.measures import Array, count, widened
 from export_pipeline.transforms.gate.output import Output
-
-if TYPE_CHECKING:
-    from export_pipeline.transforms.runtime.call import Call
+from export_pipeline.transforms.runtime.call import Call
 
 _ENOUGH_ROWS = 32
 _FEWEST_CHANGED_ROWS = 3
@@ -45,7 +42,7 @@ def too_little_compared(
 
 def shifted_doubts(
     reference: Reference,
-    calls: Sequence["Call"],
+    calls: Sequence[Call],
     source: Sequence[Outcome],
     result: Sequence[Outcome],
 ) -> Iterator[str]:
@@ -77,7 +74,7 @@ def _needs_samples(why: str) -> str:
     )
 
 
-def _rows(asked: list[tuple["Call", Outcome, Outcome]], name: str) -> tuple[Array, Array]:
+def _rows(asked: list[tuple[Call, Outcome, Outcome]], name: str) -> tuple[Array, Array]:
     """Both models' values as [rows, values], from the answers that line up."""
     pairs = [
         [a[name].reshape(call.rows if a[name].shape[:1] == (call.rows,) else 1, -1) for a in (x, y)]

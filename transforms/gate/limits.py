@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.kinds import Kind
 from export_pipeline.transforms.precisions import precision_named
 from export_pipeline.transforms.text import suggestion
 
+T = TypeVar("T")
 Limit = float | Mapping[str, float] | None
 """One figure for all outputs, or a map whose keys are `output` or `signature/output`."""
 
@@ -73,9 +74,6 @@ class Limits:
         default = self.default_agreement if default is None else default
         return _pick(self.min_agreement, signature, output, default)
 
-    def kind_for(self, signature: str, output: str) -> Kind | None:
-        return self.kinds.get(f"{signature}/{output}", self.kinds.get(output))
-
     def loosened_for(self, signature: str, output: str) -> set[str]:
         """The keys by which the user has said what is good enough, in place of our measures."""
         error, agreement = self.error_for(signature, output), self.agreement_for(signature, output)
@@ -104,10 +102,13 @@ class Limits:
                     )
 
 
+def for_output(setting: Mapping[str, T], signature: str, output: str) -> T | None:
+    return setting.get(f"{signature}/{output}", setting.get(output))
+
+
 def _pick(limit: Limit, signature: str, output: str, default: float) -> float:
-    if isinstance(limit, Mapping):
-        return limit.get(f"{signature}/{output}", limit.get(output, default))
-    return default if limit is None else limit
+    own = for_output(limit, signature, output) if isinstance(limit, Mapping) else limit
+    return default if own is None else own
 
 
 def _each(limit: Limit, change: Callable[[float], float]) -> Limit:

@@ -22,7 +22,7 @@ from export_pipeline.transforms.gate.kinds import (
     choose_kind,
     columns_compete,
 )
-from export_pipeline.transforms.gate.limits import Limits
+from export_pipeline.transforms.gate.limits import Limits, for_output
 from export_pipeline.transforms.gate.measures import Array, class_scores
 from export_pipeline.transforms.gate.numeric import ColumnErrors, Cosines, SmallColumns, Spreads
 from export_pipeline.transforms.gate.profile import Profile
@@ -48,7 +48,7 @@ class Output:
         self.key, self.name, self.profile, self.limits = key, output_name(*key), profile, limits
         self._producer, self.are_real_rows = producer, are_real_rows
         self.error_limit, self.loose = limits.error_for(*key), limits.loosened_for(*key)
-        declared = limits.kind_for(*key)
+        declared = for_output(limits.kinds, *key)
         if declared not in (None, "ids", "ranking") and not profile.is_real:
             raise ExportError(
                 f"{self.name} holds no floats, so it cannot be {declared}. In `outputs`, call it "

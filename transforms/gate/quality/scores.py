@@ -1,19 +1,18 @@
-"""What is kept of one model's answers to labelled rows. NumPy only."""
+"""What is kept of one model's answers to labelled rows."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
+from export_pipeline.transforms.gate.limits import for_output
 from export_pipeline.transforms.gate.measures import Array
 from export_pipeline.transforms.gate.quality.catalogue import Task
 from export_pipeline.transforms.gate.quality.readers import READERS, Batch, Entries
-
-if TYPE_CHECKING:
-    from export_pipeline.transforms.runtime.call import Call
+from export_pipeline.transforms.runtime.call import Call
 
 Output = tuple[str, str]
 """A signature, and one of its outputs."""
@@ -63,13 +62,13 @@ class Scorer:
         self._batches: dict[Output, dict[str, list[Entries]]] = {}
         self._rows: dict[str, int] = {}
 
-    def add(self, call: "Call", answer: Mapping[str, Array]) -> None:
+    def add(self, call: Call, answer: Mapping[str, Array]) -> None:
         if call.labels is None or not call.labels.size:
             return
         rows, start = len(call.labels), self._rows.get(call.signature, 0)
         self._rows[call.signature] = start + rows
         for output in answer:
-            kind = self._declared.get(f"{call.signature}/{output}", self._declared.get(output))
+            kind = for_output(self._declared, call.signature, output)
             batches = self._batches.setdefault(
                 (call.signature, output),
                 {name: [] for name, reader in READERS.items() if kind in reader.kinds},
@@ -93,7 +92,7 @@ class Scorer:
         }
 
 
-def _batch(call: "Call", labels: Array, answer: Mapping[str, Array], output: str) -> Batch | None:
+def _batch(call: Call, labels: Array, answer: Mapping[str, Array], output: str) -> Batch | None:
     def by_row(values: Array) -> Array:
         values = np.atleast_1d(call.without_padding(values))
         return values[None] if len(labels) == 1 and len(values) > 1 else values
