@@ -13,6 +13,7 @@ from absl.flags import argparse_flags
 import export_pipeline
 from export_pipeline.cli import terminal
 from export_pipeline.config.switches import add_absl_forms, with_bare_flags_completed
+from export_pipeline.transforms.errors import UsageError
 from export_pipeline.transforms.text import closest
 
 COMMANDS = (
@@ -34,23 +35,17 @@ _SHARED_SWITCHES = {
 }
 
 
-class _Mistake(Exception):
-    def __init__(self, message: str, usage: str = "") -> None:
-        super().__init__(message)
-        self.usage = usage
-
-
 class _Parser(argparse_flags.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise _Mistake(message, self.format_usage())
+        self.print_usage(sys.stderr)
+        raise UsageError(message)
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
     """The options of one command, with its function as `run`. On a mistake, exits with 2."""
     try:
         return _parse(arguments)
-    except (_Mistake, flags.Error, UnicodeError) as error:
-        print(getattr(error, "usage", ""), end="", file=sys.stderr)
+    except (UsageError, flags.Error, UnicodeError) as error:
         terminal.print_error(error)
         if "--json" in arguments:
             terminal.print_json({"error": str(error)})
@@ -69,21 +64,18 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         split = arguments.index("--")
         arguments, beam_options = arguments[:split], arguments[split + 1 :]
     # Importing only the chosen command keeps start-up short.
-    parser, commands = _parsers([chosen] if chosen else COMMANDS)
+    parser = _parser([chosen] if chosen else COMMANDS)
     if not arguments:
         parser.print_help(sys.stderr)
         parser.exit(2)
     options, unknown = parser.parse_known_args([arguments[0], *early, *arguments[1:]])
     if unknown:
-        command = commands[options.command]
-        command.error(_unknown_argument(unknown[0], command, options.command))
+        options.parser.error(_unknown_argument(unknown[0], options.parser, options.command))
     options.beam_options = beam_options
     return options
 
 
-def _parsers(
-    names: Sequence[str],
-) -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+def _parser(names: Sequence[str]) -> argparse.ArgumentParser:
     parser = _Parser(
         prog="export-pipeline",
         description=export_pipeline.__doc__,
@@ -101,8 +93,8 @@ def _parsers(
         )
         module.add_arguments(command)
         _complete(command)
-        command.set_defaults(run=module.run)
-    return parser, dict(subparsers.choices)
+        command.set_defaults(run=module.run, parser=command)
+    return parser
 
 
 def _complete(command: argparse.ArgumentParser) -> None:

@@ -6,9 +6,9 @@ import math
 from rich.text import Text
 
 from export_pipeline.cli import sections
-from export_pipeline.cli.sections import Json, Row, line, literal, table
+from export_pipeline.cli.sections import Row, line, literal, table
 from export_pipeline.report import figures
-from export_pipeline.report.figures import counted, number, percent, tensor_change
+from export_pipeline.report.figures import Json, counted, number, percent, tensor_change
 
 _SIDES = ("A", "B")
 

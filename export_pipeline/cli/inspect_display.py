@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from rich.text import Text
 
 from export_pipeline.cli import sections
-from export_pipeline.cli.sections import Json, Row, line, literal, paragraph, table
+from export_pipeline.cli.sections import Row, line, literal, paragraph, table
 from export_pipeline.report import figures
-from export_pipeline.report.figures import counted, number, percent
+from export_pipeline.report.figures import Json, counted, number, percent
 from export_pipeline.transforms.shapes import shape_text
 
 _FIGURES = ("size", "min", "max", "mean", "variance", "zeros", "non-finite", "outside fp16")

@@ -7,8 +7,8 @@ from rich.padding import Padding
 from rich.text import Text
 
 from export_pipeline.cli import terminal
+from export_pipeline.report.figures import Json
 
-Json = Mapping[str, Any]
 Row = Mapping[str, str | Text]
 
 _SCREENFUL = 40

@@ -2,13 +2,13 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from export_pipeline.cli import terminal
 from export_pipeline.plan.result import Result
 from export_pipeline.report import figures, quality
+from export_pipeline.report.figures import Json
 
 _STYLES = {
     "published": "green",
@@ -20,7 +20,6 @@ _STYLES = {
 }
 _FIGURES = ("version", "source", "result", "ratio", "error", "agreement")
 _MOST_SLICES = 20
-_LOADERS = {"cpp": "C++", "python": "Python"}
 
 
 def print_summary(results: Sequence[Result]) -> None:
@@ -46,7 +45,7 @@ def _print_details(result: Result) -> None:
         print_quality(result.notes)
 
 
-def print_quality(notes: Mapping[str, Any]) -> None:
+def print_quality(notes: Json) -> None:
     _print_rows(quality.metric_rows(notes.get("quality", {})))
     _print_rows(quality.slice_rows(notes.get("slices", []), briefly=True))
 
@@ -54,11 +53,9 @@ def print_quality(notes: Mapping[str, Any]) -> None:
 def _print_rows(rows: list[quality.Row]) -> None:
     if not rows:
         return
-    columns = [name for name in rows[0] if name != "interval" or "slice" not in rows[0]]
-    table = terminal.table(*columns, right=quality.FIGURES)
-    for row in rows[:_MOST_SLICES]:
-        table.add_row(*(terminal.text(row[name]) for name in columns))
-    terminal.stdout().print("", table, sep="\n")
+    hidden = "interval" if "slice" in rows[0] else None
+    shown = [{name: row[name] for name in row if name != hidden} for row in rows[:_MOST_SLICES]]
+    terminal.stdout().print("", terminal.table(shown, quality.FIGURES), sep="\n")
     if len(rows) > _MOST_SLICES:
         terminal.stdout().print(f"And {len(rows) - _MOST_SLICES:,} more, which --json lists.")
 
@@ -74,8 +71,9 @@ def _details(result: Result) -> Iterator[tuple[str, str]]:
     if (timed := gate.get("latency")) and timed["change"] != "none":
         times = " -> ".join(f"{figures.number(timed[ms])} ms" for ms in ("source_ms", "result_ms"))
         yield "latency", f"{times} for {figures.counted(timed['rows'], 'row')}, on this host"
-    if tracked := _counts(notes.get("tracked", {})):
-        yield "tracked", tracked
+    if tracked := {kind: len(found) for kind, found in notes.get("tracked", {}).items() if found}:
+        counts = (figures.counted(n, kind.removesuffix("s")) for kind, n in tracked.items())
+        yield "tracked", ", ".join(counts)
     for node in notes.get("stripped", ()):
         yield "stripped", f"{node['kind']} {node['node']} {node['detail']}".rstrip()
     if chosen := notes.get("images"):
@@ -91,15 +89,10 @@ def _details(result: Result) -> Iterator[tuple[str, str]]:
         yield main[0], f"{main[1]['source']:.4g} -> {main[1]['result']:.4g}"
 
 
-def _counts(tracked: dict[str, list[Any]]) -> str:
-    found = {kind: len(things) for kind, things in tracked.items() if things}
-    return ", ".join(figures.counted(n, kind.removesuffix("s")) for kind, n in found.items())
-
-
-def _checked(gate: dict[str, Any]) -> str:
+def _checked(gate: Json) -> str:
     if gate.get("mode", "none") == "none":
         return "not run"
-    names = [_LOADERS.get(name, name) for name in gate["loaders"]]
+    names = [figures.LOADERS.get(name, name) for name in gate["loaders"]]
     loaders = f"in the {' and '.join(names)} loader{'s' * (len(names) > 1)}"
     if gate["mode"] == "load" or not gate.get("rows"):
         return f"loads {loaders}"
@@ -107,7 +100,7 @@ def _checked(gate: dict[str, Any]) -> str:
     return f"passed on {gate['rows']} {kind} row{'s' * (gate['rows'] > 1)}, {loaders}"
 
 
-def _worst(gate: dict[str, Any], figure: str, shown: str) -> str:
+def _worst(gate: Json, figure: str, shown: str) -> str:
     """A figure, with the limit of the output that it comes from."""
     worst = gate["max_error" if figure == "error" else "min_agreement"]
     limits = [out[f"{figure}_limit"] for out in gate["outputs"] if out.get(figure) == worst]
@@ -115,15 +108,13 @@ def _worst(gate: dict[str, Any], figure: str, shown: str) -> str:
 
 
 def _print_table(results: Sequence[Result]) -> None:
-    """Columns that no result fills are left out."""
-    rows = [_cells(result) for result in results]
-    columns = [name for name in rows[0] if any(row[name] for row in rows)]
-    table = terminal.table(*columns, right=_FIGURES)
+    rows = []
+    for row in quality.filled([_cells(result) for result in results]):
+        styles = {"status": _STYLES[row["status"]], "why": "dim"}
+        rows.append({name: terminal.text(cell, styles.get(name, "")) for name, cell in row.items()})
+    table = terminal.table(rows, _FIGURES)
     for column in table.columns:
         column.no_wrap = column.header in ("status", *_FIGURES)
-    for row in rows:
-        styles = {"status": _STYLES[row["status"]], "why": "dim"}
-        table.add_row(*(terminal.text(row[name], styles.get(name, "")) for name in columns))
     counts = collections.Counter[str](result.status for result in results)
     tally = ", ".join(f"{counts[status]} {status}" for status in _STYLES if counts[status])
     if path := next((result.path for result in results if result.path), None):

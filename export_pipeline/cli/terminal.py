@@ -6,7 +6,7 @@ The consoles read no markup, so style text with `text(value, style)`, never with
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from export_pipeline.isolation.printing import safe as safe
@@ -50,13 +50,16 @@ def text(value: object, style: str = "") -> "Text":
     return Text(safe(value), style=style)
 
 
-def table(*columns: str, right: tuple[str, ...] = ()) -> "Table":
-    """An empty table in the house style. The columns named in `right` hold figures."""
+def table(rows: Sequence[Mapping[str, object]], right: Collection[str]) -> "Table":
+    """A table in the house style. The columns named in `right` hold figures."""
     from rich.table import Table
+    from rich.text import Text
 
     made = Table(box=None, pad_edge=False, header_style="dim")
-    for name in columns:
+    for name in rows[0]:
         made.add_column(name, justify="right" if name in right else "left", overflow="fold")
+    for row in rows:
+        made.add_row(*(cell if isinstance(cell, Text) else text(cell) for cell in row.values()))
     return made
 
 

@@ -1,12 +1,12 @@
 """`verify SOURCE RESULT`: the gate alone."""
 
 import argparse
-from typing import Any
 
 from export_pipeline.cli import terminal
 from export_pipeline.cli.summary import print_quality
 from export_pipeline.config.flags import add_setting_flags, settings_in
 from export_pipeline.report import figures
+from export_pipeline.report.figures import Json
 from export_pipeline.transforms.errors import ExportError, UsageError
 
 HELP = "Check that a model answers as its source does, and publish nothing."
@@ -70,17 +70,17 @@ def run(options: argparse.Namespace) -> int:
     return int(bool(error))
 
 
-def _print_figures(gate: dict[str, Any]) -> None:
+def _print_figures(gate: Json) -> None:
     console = terminal.stdout()
     columns = ("error", "at most", "agreement", "at least")
-    table = terminal.table("signature", "output", "kind", "loader", *columns, right=columns)
-    for row in gate["outputs"]:
-        numbers = (row[key] for key in ("error", "error_limit", "agreement", "agreement_limit"))
-        cells = ("" if number is None else f"{number:.4g}" for number in numbers)
-        names = (row[key] for key in ("signature", "output", "kind", "loader"))
-        table.add_row(*map(terminal.text, (*names, *cells)))
-    if gate["outputs"]:
-        console.print(table, "")
+    keys = ("error", "error_limit", "agreement", "agreement_limit")
+    rows = []
+    for output in gate["outputs"]:
+        names = {key: output[key] for key in ("signature", "output", "kind", "loader")}
+        cells = (figures.formatted(output[key], ".4g", "") for key in keys)
+        rows.append(names | dict(zip(columns, cells, strict=True)))
+    if rows:
+        console.print(terminal.table(rows, right=columns), "")
     if latency := gate["latency"]:
         time = figures.number(latency["result_ms"])
         console.print(terminal.text(f"latency {time} ms, {figures.latency_note(latency)}"))
@@ -88,7 +88,7 @@ def _print_figures(gate: dict[str, Any]) -> None:
         console.print(terminal.text(f"{loader} loader: {why}"))
 
 
-def _basis(gate: dict[str, Any]) -> str:
+def _basis(gate: Json) -> str:
     if gate["mode"] != "outputs":
         return f"with --verify={gate['mode']}: no answers were compared"
     return f"on {gate['rows']} {'sample' if gate['inputs'] == 'samples' else 'generated'} rows"

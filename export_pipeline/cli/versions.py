@@ -69,28 +69,26 @@ def _describe(
 
 
 def _print_table(rows: list[dict[str, Any]], check: bool) -> None:
-    measured = ("size", "max error", "agreement", "accuracy")
-    table = terminal.table(
-        "version", "published (UTC)", "precision", *measured, "", right=("version", *measured)
-    )
-    for row in rows:
-        gate = row["gate"] or {}
-        cells = (
-            row["version"],
-            str(row["created"] or "-").replace("T", " ").removesuffix("Z"),
-            row["precision"] or "-",
-            figures.size(row["bytes"]),
-            figures.formatted(gate.get("max_error"), ".2g"),
-            figures.formatted(gate.get("min_agreement"), ".2%"),
-            figures.formatted((gate.get("accuracy") or {}).get("result"), ".2%"),
-        )
-        style = "red" if row["problems"] else "dim"
-        table.add_row(*map(terminal.text, cells), terminal.text(_remarks(row), style))
-    terminal.stdout().print(table)
+    right = ("version", "size", "max error", "agreement", "accuracy")
+    terminal.stdout().print(terminal.table(list(map(_cells, rows)), right))
+    report = terminal.print_error if check else terminal.print_warning
     for row in rows:
         for problem in row["problems"]:
-            report = terminal.print_error if check else terminal.print_warning
             report(f"version {row['version']}: {problem}")
+
+
+def _cells(row: dict[str, Any]) -> dict[str, object]:
+    gate = row["gate"] or {}
+    return {
+        "version": row["version"],
+        "published (UTC)": str(row["created"] or "-").replace("T", " ").removesuffix("Z"),
+        "precision": row["precision"] or "-",
+        "size": figures.size(row["bytes"]),
+        "max error": figures.formatted(gate.get("max_error"), ".2g"),
+        "agreement": figures.formatted(gate.get("min_agreement"), ".2%"),
+        "accuracy": figures.formatted((gate.get("accuracy") or {}).get("result"), ".2%"),
+        "": terminal.text(_remarks(row), "red" if row["problems"] else "dim"),
+    }
 
 
 def _remarks(row: dict[str, Any]) -> str:

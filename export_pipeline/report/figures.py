@@ -9,7 +9,10 @@ from rich import filesize
 
 from export_pipeline.transforms.shapes import shape_text
 
+Json = Mapping[str, Any]
+
 MISSING = "–"
+LOADERS = {"cpp": "C++", "python": "Python"}
 
 
 def number(value: float | None) -> str:
@@ -49,7 +52,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def notes(metadata: Mapping[str, Any], longest: int = 1000) -> list[str]:
+def notes(metadata: Json, longest: int = 1000) -> list[str]:
     """The user's `metadata`, as one `name: value` line each."""
     lines = []
     for name, value in metadata.items():
@@ -59,7 +62,7 @@ def notes(metadata: Mapping[str, Any], longest: int = 1000) -> list[str]:
     return lines
 
 
-def images(chosen: Mapping[str, Any]) -> str:
+def images(chosen: Json) -> str:
     """What `serving_images` does to a file."""
     height, width = chosen["size"]
     text = f"{chosen['resize']} to {height} x {width}; scale {chosen['scale']}, {chosen['why']}"
@@ -71,7 +74,7 @@ def milliseconds(median: float, spread: Sequence[float]) -> str:
     return f"{number(median)} ms ({' to '.join(map(number, spread))})"
 
 
-def latency_note(timed: Mapping[str, Any]) -> str:
+def latency_note(timed: Json) -> str:
     """The spread of the gate's `latency`, and any change from the source that is not noise."""
     spread = f"{' to '.join(map(number, timed['result_range']))} at batch {timed['rows']}"
     if timed["change"] == "none":
@@ -80,14 +83,14 @@ def latency_note(timed: Mapping[str, Any]) -> str:
     return f"{spread}; {timed['result_ms'] / timed['source_ms']:.2f}× the source's {before}"
 
 
-def exchange_note(tried: Mapping[str, Any]) -> str:
+def exchange_note(tried: Json) -> str:
     """What to know about a signature's answer, from the hand-over."""
     timed = tried.get("latency")
     time = f"Latency {milliseconds(timed['ms'], timed['range'])} on this host." if timed else ""
     return f"{time} {'The answer changes from one request to the next.' * tried['varies']}".strip()
 
 
-def tensor_change(weight: Mapping[str, Any]) -> str:
+def tensor_change(weight: Json) -> str:
     """In a few words, what happened to one entry of a diff's `weights`."""
     old, new = weight["a"], weight["b"]
     if not (old and new):

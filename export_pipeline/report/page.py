@@ -12,27 +12,27 @@ import export_pipeline
 from export_pipeline import storage
 from export_pipeline.isolation.printing import safe
 from export_pipeline.report import charts, figures, markdown, quality
+from export_pipeline.report.figures import Json
 from export_pipeline.report.file import is_page
-from export_pipeline.report.summary import Json, Run
+from export_pipeline.report.summary import Run
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.shapes import shape_text
 
 
-def write_run_report(results: Sequence[Json], path: Path | str) -> None:
+def write_run_report(results: Sequence[Json], path: Path) -> None:
     """Writes the report of a run, from what `Result.to_json` gives for each export."""
-    run, path = Run(results), Path(path)
+    run = Run(results)
     _write(path, _page("run.html", run=run) if is_page(path) else markdown.summary_of(run))
 
 
-def write_diff_report(diff: Json, path: Path | str) -> None:
+def write_diff_report(diff: Json, path: Path) -> None:
     """Writes the page of a diff, from the document that `diff --json` prints."""
-    measured = [
-        weight
+    marks = [
+        charts.Mark(weight["name"], weight["relative_change"], "changed")
         for weight in diff["weights"]
         if weight["relative_change"] and weight["role"] != "optimizer"
     ]
-    marks = [charts.Mark(w["name"], w["relative_change"], "changed") for w in measured]
-    _write(Path(path), _page("diff.html", diff=diff, plot=charts.DotPlot(marks) if marks else None))
+    _write(path, _page("diff.html", diff=diff, plot=charts.DotPlot(marks) if marks else None))
 
 
 def _page(template: str, **context: Any) -> str:
@@ -60,10 +60,11 @@ def _environment() -> jinja2.Environment:
         finalize=lambda value: safe(value) if type(value) is str else value,
     )
     environment.globals |= {"size": figures.size, "version": export_pipeline.__version__}
-    environment.globals["quality"] = quality
+    environment.globals |= {"quality": quality, "loaders": figures.LOADERS}
     environment.filters |= {
         "counted": figures.counted,
         "exchange_note": figures.exchange_note,
+        "images": figures.images,
         "latency_note": figures.latency_note,
         "notes": figures.notes,
         "number": figures.number,

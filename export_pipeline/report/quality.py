@@ -1,12 +1,9 @@
 """The tables of metrics and slices, as the terminal and both reports show them."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from export_pipeline.report import figures
+from export_pipeline.report.figures import Json
 from export_pipeline.transforms.gate.quality.catalogue import METRICS
 
-Json = Mapping[str, Any]
 Row = dict[str, str]
 
 FIGURES = ("rows", "live", "source", "result", "change", "interval")
@@ -17,7 +14,7 @@ _VERDICTS = {False: "refused", None: "too few rows", True: "passed"}
 
 def metric_rows(quality: Json) -> list[Row]:
     """A row for each metric. Its change is from the live version, or else from the source."""
-    return _filled([_cells(metric, one) for metric, one in quality.items()])
+    return filled([_cells(metric, one) for metric, one in quality.items()])
 
 
 def slice_rows(slices: list[Json], briefly: bool = False) -> list[Row]:
@@ -29,7 +26,7 @@ def slice_rows(slices: list[Json], briefly: bool = False) -> list[Row]:
         verdict = {"verdict": _VERDICTS[one["passed"]]}
         shown = metrics[:1] if briefly and one["passed"] else metrics
         rows += [where | cells | verdict for cells in shown]
-    return _filled(rows)
+    return filled(rows)
 
 
 def caption(result: Json) -> str:
@@ -51,7 +48,7 @@ def _cells(metric: str, values: Json) -> Row:
     }
 
 
-def _filled(rows: list[Row]) -> list[Row]:
+def filled(rows: list[Row]) -> list[Row]:
     """Without the columns that no row fills."""
     used = {name for row in rows for name, cell in row.items() if cell}
     return [{name: cell for name, cell in row.items() if name in used} for row in rows]

@@ -5,12 +5,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
-from export_pipeline.report import figures
 from export_pipeline.report.charts import DotPlot, Mark
-
-Json = Mapping[str, Any]
+from export_pipeline.report.figures import Json
 
 _STATUS_ORDER = ("failed", "held", "published", "checked", "planned", "unchanged")
 _MOST_CLASSES = 20
@@ -30,10 +27,6 @@ class Export:
     def size_ratio(self) -> float | None:
         before, after = self.result.get("source_bytes"), self.result.get("bytes")
         return after / before if before and after else None
-
-    @property
-    def images(self) -> str | None:
-        return figures.images(chosen) if (chosen := self.section("images")) else None
 
     @property
     def handover(self) -> Json | None:
@@ -59,14 +52,11 @@ class Export:
         return self._measured(self.section("plan").get("dropped") or ())
 
     @cached_property
-    def errors(self) -> list[Mark]:
-        by_key = {tensor["key"]: tensor for tensor in self.tensors}
-        errors = self.section("figures").get("errors", {})
-        return [Mark(by_key[k]["name"], error, by_key[k]["storage"]) for k, error in errors.items()]
-
-    @property
     def error_plot(self) -> DotPlot | None:
-        return DotPlot(self.errors) if any(mark.value for mark in self.errors) else None
+        plan = {tensor["key"]: tensor for tensor in self.tensors}
+        errors = self.section("figures").get("errors", {})
+        marks = [Mark(plan[k]["name"], error, plan[k]["storage"]) for k, error in errors.items()]
+        return DotPlot(marks) if any(errors.values()) else None
 
     @property
     def decisions(self) -> list[Json]:
@@ -74,12 +64,10 @@ class Export:
         groups = collections.defaultdict(list)
         for tensor in self.tensors:
             groups[tensor["storage"], tensor["memory"], tensor["reason"]].append(tensor)
-        lines = [
-            tensors[0]
-            | {"count": len(tensors)}
-            | {size: sum(tensor[size] for tensor in tensors) for size in ("source_bytes", "bytes")}
-            for tensors in (list(map(dict, group)) for group in groups.values())
-        ]
+        lines = []
+        for alike in groups.values():
+            sizes = {size: sum(one[size] for one in alike) for size in ("source_bytes", "bytes")}
+            lines.append({**alike[0], "count": len(alike), **sizes})
         return sorted(lines, key=lambda line: -line["source_bytes"])
 
     @property
