@@ -28,7 +28,7 @@ _ONLY_MEASURE = Limits(
 
 
 def compare_answers(
-    a: Contents, b: Contents, samples: str, label: str | None, encoding: str | None = None
+    a: Contents, b: Contents, samples: str, label: str | None, encoding: str | None
 ) -> dict[str, Any]:
     """Runs the signatures that both models have and that the samples fit, as Serving would."""
     with tempfile.TemporaryDirectory(prefix="diff-") as scratch:

@@ -15,7 +15,7 @@ _LONGEST_VALUE = 60
 
 def renamed_layers(a: Contents, b: Contents) -> dict[str, str]:
     """B's name for each layer of A, if the two have the same layers under other names."""
-    ours, theirs = (list(layers(side.keras_config or {})) for side in (a, b))
+    ours, theirs = (list(layers(side.keras_config)) for side in (a, b))
     if [layer["class_name"] for layer in ours] != [layer["class_name"] for layer in theirs]:
         return {}
     old, new = ([layer_name(layer) for layer in side] for side in (ours, theirs))
@@ -24,10 +24,7 @@ def renamed_layers(a: Contents, b: Contents) -> dict[str, str]:
 
 def architecture_changes(a: Contents, b: Contents) -> Iterator[str]:
     """A sentence for each layer that came, went or changed."""
-    ours, theirs = (
-        _settings(a.keras_config or {}, renamed_layers(a, b)),
-        _settings(b.keras_config or {}, {}),
-    )
+    ours, theirs = _settings(a.keras_config, renamed_layers(a, b)), _settings(b.keras_config, {})
     for name in ours | theirs:
         if name not in ours or name not in theirs:
             yield f"{name} was {'added' if name in theirs else 'removed'}."
@@ -51,11 +48,8 @@ def _settings(config: dict[str, Any], renamed: Mapping[str, str]) -> dict[str, d
         }
         if layer.get("class_name") == "Sequential":
             own["input_layers"] = [layer_name(inner) for inner in layers(layer)]
-        title = (
-            "The model"
-            if layer is config
-            else f"Layer {renamed.get(layer_name(layer), layer_name(layer))}"
-        )
+        name = layer_name(layer)
+        title = "The model" if layer is config else f"Layer {renamed.get(name, name)}"
         while title in found:  # Nested models may use the same names.
             title += "'"
         found[title] = {key: json.dumps(value) for key, value in _plain(own, renamed).items()}

@@ -42,6 +42,11 @@ class Stored:
     def count(self) -> int:
         return math.prod(self.shape)
 
+    def to_json(self) -> dict[str, Any]:
+        """What both documents say of any tensor, whatever it is called."""
+        types = {"dtype": self.dtype, "stored_dtype": self.stored_dtype}
+        return {"shape": list(self.shape), **types, "bytes": self.stored_bytes, "count": self.count}
+
     def counted_chunks(self, progress: Progress) -> Chunks:
         """`chunks`, which advance `progress` by `stored_bytes` in all."""
         values = reported = 0
@@ -67,7 +72,7 @@ class Contents:
 
     devices: collections.Counter[str] = field(default_factory=collections.Counter)
     saved_model: SavedModel | None = None
-    keras_config: dict[str, Any] | None = None
+    keras_config: dict[str, Any] = field(default_factory=dict)
     program: Program | None = None
     """The graph of a SavedModel, or of a TF1 checkpoint that has its `.meta` file."""
 

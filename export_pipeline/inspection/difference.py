@@ -31,7 +31,11 @@ def diff_models(
     """What differs from A to B. What only one kind of file can hold is listed as `not_compared`."""
     with opened(location_a) as whole_a, opened(location_b) as whole_b:
         a, b = _without_save_counter(whole_a), _without_save_counter(whole_b)
-        outputs = _outputs(a, b, samples, label, encoding)
+        outputs = None
+        if samples:  # Tracing a Keras file needs far more imports than reading one does.
+            from export_pipeline.inspection.answers import compare_answers
+
+            outputs = compare_answers(a, b, samples, label, encoding)
         pairs = pair_tensors(a, b)
         weights = list(_weight_changes(a, b, pairs))
         structure, not_compared = _structure_changes(a, b, pairs)
@@ -59,17 +63,6 @@ def _without_save_counter(contents: Contents) -> Contents:
     """Saving is itself what changes it."""
     kept = [t for t in contents.tensors if t.path.rpartition("/")[2] != "save_counter"]
     return replace(contents, tensors=kept)
-
-
-def _outputs(
-    a: Contents, b: Contents, samples: str | None, label: str | None, encoding: str | None
-) -> Any:
-    if not samples:
-        return None
-    # Imported here, because tracing a Keras file needs far more than reading one does.
-    from export_pipeline.inspection.answers import compare_answers
-
-    return compare_answers(a, b, samples, label, encoding)
 
 
 def _paths(weights: list[dict[str, Any]], *changes: str) -> list[str]:
@@ -132,17 +125,6 @@ def _compared(old: Stored, new: Stored) -> dict[str, Any] | None:
 
 
 def _entry(change: str, old: Stored | None, new: Stored | None) -> dict[str, Any]:
-    def described(tensor: Stored | None) -> dict[str, Any] | None:
-        if not tensor:
-            return None
-        return {
-            "shape": list(tensor.shape),
-            "dtype": tensor.dtype,
-            "stored_dtype": tensor.stored_dtype,
-            "count": tensor.count,
-            "bytes": tensor.stored_bytes,
-        }
-
     known = old or new
     assert known
     return {
@@ -150,8 +132,8 @@ def _entry(change: str, old: Stored | None, new: Stored | None) -> dict[str, Any
         "name": known.name,
         "role": "weight" if new and new.role == "weight" else known.role,
         "change": change,
-        "a": described(old),
-        "b": described(new),
+        "a": old and old.to_json(),
+        "b": new and new.to_json(),
         **_UNMEASURED,
     }
 
@@ -172,7 +154,6 @@ def _structure_changes(
         counts = ((op, a.ops[op], b.ops[op]) for op in sorted(a.ops | b.ops))
         found["ops"] = [{"op": op, "a": old, "b": new} for op, old, new in counts if old != new]
     parts = ("signatures", "graph", "ops", "assets")
-
     missing = [part for part in parts if part not in found]
     return {part: found.get(part, []) for part in parts}, missing
 

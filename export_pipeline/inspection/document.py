@@ -20,7 +20,7 @@ from export_pipeline.transforms.progress import Progress
 from export_pipeline.transforms.regions import Region
 
 _LEAST_CONSTANT_BYTES = 4096
-_NO_FIGURES = dict.fromkeys(stream_statistics([], [0]))
+_NO_FIGURES = {name: None for name in stream_statistics([], [0]) if name != "count"}
 
 
 def inspect_model(
@@ -42,7 +42,7 @@ def inspect_model(
             "written_by": contents.written_by,
             "metadata": manifest.metadata if manifest else {},
             "tags": model.tags if model else [],
-            "bytes": sum(file.stat().st_size for file in contents.source.files),
+            "bytes": contents.source.size,
             "servable": not problems,
             "problems": problems,
             "server_builds": server_builds(model) if model else None,
@@ -97,21 +97,11 @@ def _fitting_regions(
 
 
 def _variable(tensor: Stored, regions: Mapping[str, Region], progress: Progress) -> dict[str, Any]:
+    figures = _NO_FIGURES
     if tensor.is_numeric:
         figures = stream_statistics(tensor.counted_chunks(progress), tensor.shape, regions)
-    else:
-        figures = _NO_FIGURES | {"count": tensor.count}
-    return {
-        "name": tensor.name,
-        "path": tensor.path,
-        "key": tensor.key,
-        "role": tensor.role,
-        "shape": list(tensor.shape),
-        "dtype": tensor.dtype,
-        "stored_dtype": tensor.stored_dtype,
-        "bytes": tensor.stored_bytes,
-        **figures,
-    }
+    names = {"name": tensor.name, "path": tensor.path, "key": tensor.key, "role": tensor.role}
+    return names | tensor.to_json() | figures
 
 
 def _constants(contents: Contents) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ never runs, do not.
 
 import collections
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -97,8 +97,7 @@ class _Graph:
         chosen = [self._model.signatures[name] for name in signatures]
         roots = [Ref.parse(end.tensor) for one in chosen for end in endpoints(one.outputs).values()]
         if loading:
-            init = self._model.init_op
-            roots += map(Ref, [init] if init else self._model.collection("table_initializer"))
+            roots += map(Ref, self._model.init_nodes)
         fed = {
             Ref.parse(e.tensor): name for one in chosen for name, e in endpoints(one.inputs).items()
         }
@@ -134,11 +133,10 @@ class _Graph:
             node = body.nodes[name]
             own = self._describe(body, node)
             walk.nodes[own].append(node)
-            functions = self._program.functions_of(node)
             after = map(Ref, sorted(body.controls(node), key=in_natural_order))
             calls = [
                 walk.functions.setdefault(name, len(walk.functions))
-                for name in _called(node, {function.name for function in functions})
+                for name in _called(node, self._program.functions)
             ]
             walk.say(own, calls, refer(body.inputs(node)), refer(after))
 
@@ -154,7 +152,7 @@ class _Graph:
         return digest.digest()
 
 
-def _called(node: NodeDef, known: set[str]) -> list[str]:
+def _called(node: NodeDef, known: Container[str]) -> list[str]:
     """The node's functions in a fixed order: a map of attributes has none."""
     values = (node.attr[name] for name in sorted(node.attr))
     names = [node.op, *(f.name for value in values for f in (value.func, *value.list.func))]

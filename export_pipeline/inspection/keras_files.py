@@ -62,7 +62,7 @@ def open_keras(source: KerasSource, scratch: Path, stack: contextlib.ExitStack) 
         lambda _, item: datasets.append(item) if isinstance(item, h5py.Dataset) else None
     )
     tensors = [_stored(source.path, data) for data in datasets if data.shape is not None]
-    order = {layer_name(layer): n for n, layer in enumerate(layers(contents.keras_config or {}))}
+    order = {layer_name(layer): n for n, layer in enumerate(layers(contents.keras_config))}
     tensors.sort(key=lambda tensor: in_natural_order(tensor.path))
     contents.tensors = sorted(tensors, key=lambda t: order.get(t.name.split("/")[0], len(order)))
     return contents

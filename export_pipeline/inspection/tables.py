@@ -56,11 +56,11 @@ def _table(model: SavedModel, flows: Flows, handles: list[Place]) -> dict[str, A
 
 def _first_data(flows: Flows, use: Use) -> Iterator[Place]:
     """Where an op's second input comes from. TF2 keeps an asset's path in a variable."""
-    for place in origins(flows, Place(use.body, use.body.inputs(use.node)[1])):
+    for place in origins(flows, Place(use.body, use.body.input(use.node, 1))):
         if (node := place.body.nodes.get(place.ref.node)) and node.op != "VarHandleOp":
             yield place
         elif node:
             for write in flows.follow(*place).uses:
                 if write.node.op == "AssignVariableOp" and write.position == 0:
-                    value = Place(write.body, write.body.inputs(write.node)[1])
+                    value = Place(write.body, write.body.input(write.node, 1))
                     yield from (p for p in origins(flows, value) if p.ref.node in p.body.nodes)
