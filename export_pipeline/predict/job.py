@@ -44,7 +44,8 @@ def run(request: PredictRequest, scratch: Path, staging: str) -> PredictResult:
     runner, spool = Runner(request.beam_options), Spool(staging)
     model = _saved_model(request.model, scratch)
     table, answerer = _prepare(request, model, scratch)
-    caution = _caution(table, model, answerer.signature)
+    signature = answerer.signature
+    result = PredictResult(signature, table.unit, _caution(table, model, signature))
     pieces = spool.put_rows(table.rows(list({*answerer.feeder.columns, *answerer.kept.values()})))
     if not pieces:
         raise table.no_rows()
@@ -52,7 +53,7 @@ def run(request: PredictRequest, scratch: Path, staging: str) -> PredictResult:
     if not runner.shared_disk:
         storage.upload(model.folder, location := storage.join(staging, "model"))
     # What a model with state answers depends on the rows before.
-    in_order = changes_state(model, answerer.signature)
+    in_order = changes_state(model, signature)
     runs = [range(pieces)] if in_order else [range(n, n + 1) for n in range(pieces)]
     try:
         pipeline = runner.pipeline()
@@ -65,42 +66,30 @@ def run(request: PredictRequest, scratch: Path, staging: str) -> PredictResult:
         _refuse_unloadable(model)
         raise ExportError(f"The pipeline failed: {brief(error)}") from error
     kept = {name: stated_type(table, column) for name, column in answerer.kept.items()}
-    outputs = sorted(endpoints(model.signatures[answerer.signature].outputs))
-    tally = _Tally(spool, pieces)
+    outputs = sorted(endpoints(model.signatures[signature].outputs))
+    sheet = Sheet(lambda: _counted(spool.answers(pieces), result), kept, outputs)
     opened: Any = gzip.open if request.output.lower().endswith(".gz") else open
     with opened(scratch / "output", "wb") as stream:
-        writer_for(request.output)(Sheet(tally.read, kept, outputs), stream)
+        writer_for(request.output)(sheet, stream)
     mark(scratch / "output")
-    listed = tally.listed
     if isinstance(table, ImageTable | ShardTable):
-        listed = [
-            one | {"place": table.place(one["line"]).removeprefix(f"{scratch}/")} for one in listed
-        ]
-    return PredictResult(
-        answerer.signature,
-        tally.rows,
-        tally.rejected,
-        listed,
-        table.unit,
-        caution,
-    )
+        for rejected in result.errors:
+            rejected["place"] = table.place(rejected["line"]).removeprefix(f"{scratch}/")
+    return result
 
 
 def _caution(table: Table, model: SavedModel, signature: str) -> str | None:
     inputs = input_specs(endpoints(model.signatures[signature].inputs)).values()
-    if (
-        isinstance(table, ImageTable)
-        and not table.location.images
-        and any(spec.dtype.kind == "f" for spec in inputs)
-    ):
-        advice = "export it with `images`, and give `predict` that version."
-        if leaves_pixels_unscaled(model, signature):
-            raise UsageError(f"The model does not scale its pixels. To say how to, {advice}")
-        return (
-            "The images were stretched to fit, with pixels from 0 to 255. For a model that was "
-            f"trained otherwise, {advice}"
-        )
-    return None
+    takes_floats = any(spec.dtype.kind == "f" for spec in inputs)
+    if not (isinstance(table, ImageTable) and takes_floats) or table.location.images:
+        return None
+    advice = "export it with `images`, and give `predict` that version."
+    if leaves_pixels_unscaled(model, signature):
+        raise UsageError(f"The model does not scale its pixels. To say how to, {advice}")
+    return (
+        "The images were stretched to fit, with pixels from 0 to 255. For a model that was "
+        f"trained otherwise, {advice}"
+    )
 
 
 def _saved_model(location: str, scratch: Path) -> SavedModel:
@@ -182,19 +171,12 @@ def _feeder(
             raise mismatch from None
 
 
-class _Tally:
-    """Counts the answers while they are read."""
-
-    def __init__(self, spool: Spool, pieces: int) -> None:
-        self._spool, self._pieces = spool, pieces
-        self.rows = self.rejected = 0
-        self.listed: list[dict[str, Any]] = []
-
-    def read(self) -> Iterator[Answers]:
-        self.rows, self.rejected, self.listed = 0, 0, []
-        for answers in self._spool.answers(self._pieces):
-            self.rows += len(answers.lines)
-            self.rejected += answers.error is not None
-            if answers.error is not None and len(self.listed) < _REJECTED_ROWS_LISTED:
-                self.listed.append({"line": answers.lines[0], "error": answers.error})
-            yield answers
+def _counted(batches: Iterator[Answers], result: PredictResult) -> Iterator[Answers]:
+    """Counts the answers while they are read, anew for each pass that a writer makes."""
+    result.rows, result.rejected, result.errors = 0, 0, []
+    for answers in batches:
+        result.rows += len(answers.lines)
+        result.rejected += answers.error is not None
+        if answers.error is not None and len(result.errors) < _REJECTED_ROWS_LISTED:
+            result.errors.append({"line": answers.lines[0], "error": answers.error})
+        yield answers

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,16 +28,16 @@ class PredictRequest:
     keep: Sequence[str] = ()
 
 
-@dataclass(frozen=True)
+@dataclass
 class PredictResult:
     signature: str
-    rows: int
-    rejected: int
-    errors: list[dict[str, Any]]
-    """The first rejected rows, each with its `line` and `error`; of several files, its `place`."""
     unit: str
     """What the input's format calls the thing that `line` counts."""
-    warning: str | None = None
+    warning: str | None
+    rows: int = 0
+    rejected: int = 0
+    errors: list[dict[str, Any]] = field(default_factory=list)
+    """The first rejected rows, each with its `line` and `error`; of several files, its `place`."""
 
 
 def predict_file(request: PredictRequest) -> PredictResult:

@@ -38,6 +38,6 @@ class Sheet:
     def _as_stored(self, name: str, answers: Answers) -> list[Any]:
         """Reading widened a float32, which would now be spelled with digits that it never had."""
         values = answers.kept[name]
-        if self.kept[name] is None or str(self.kept[name]) != "float":
+        if str(self.kept[name]) != "float":
             return values
         return [np.float32(value) if isinstance(value, float) else value for value in values]
