@@ -40,7 +40,26 @@ def analyse_all(
 
     Columns keep the types that they have in the live versions of `model_dirs`, one for each export.
     """
-    analyst = _Analyst(output, list(beam_options), [str(p) for p in import_path], dry_run, force)
+    folders = [str(folder) for folder in import_path]
+
+    def analyse(export: Settings, timeout: float | None, stores: Sequence[str]) -> Analysed:
+        assert export.preprocess
+        try:
+            _require_tf_transform()
+            types = _live_types(stores)
+            cached = CachedAnalysis(output, export.preprocess, folders, export.encoding, types)
+            known = None if force else cached.find()
+            if not known and dry_run:
+                return Analysed(export, pending=True)
+            location = known or _run(cached, beam_options, timeout)
+            origin = cached.origin()
+        except UsageError:
+            raise
+        except ExportError as error:
+            return Analysed(export, error=error)
+        preprocess = Preprocess.model_validate({"from": location})
+        return Analysed(export.model_copy(update={"preprocess": preprocess}), origin=origin)
+
     sharing: dict[tuple[str, str | None], list[int]] = {}
     for index, export in enumerate(exports):
         if export.preprocess and export.preprocess.fn:
@@ -51,63 +70,23 @@ def analyse_all(
         timeouts = [exports[index].timeout for index in indices]
         timeout = None if None in timeouts else max(filter(None, timeouts))
         stores = [model_dirs[index] for index in indices if model_dirs]
-        shared = analyst.analyse(exports[indices[0]], timeout, stores)
+        shared = analyse(exports[indices[0]], timeout, stores)
         for index in indices:
             update = {"preprocess": shared.settings.preprocess}
             results[index] = replace(shared, settings=exports[index].model_copy(update=update))
     return results
 
 
-@dataclass(frozen=True)
-class _Analyst:
-    output: str
-    beam_options: list[str]
-    import_path: list[str]
-    dry_run: bool
-    force: bool
-
-    def analyse(self, export: Settings, timeout: float | None, stores: Sequence[str]) -> Analysed:
-        assert export.preprocess
-        try:
-            _require_tf_transform()
-            cached = CachedAnalysis(
-                self.output,
-                export.preprocess,
-                self.import_path,
-                export.encoding,
-                _live_types(stores),
-            )
-            known = None if self.force else cached.find()
-            if not known and self.dry_run:
-                return Analysed(export, pending=True)
-            location = known or self._run(export, cached, timeout)
-            origin = cached.origin()
-        except UsageError:
-            raise
-        except ExportError as error:
-            return Analysed(export, error=error)
-        preprocess = Preprocess.model_validate({"from": location})
-        settings = export.model_copy(update={"preprocess": preprocess})
-        return Analysed(settings, origin=origin)
-
-    def _run(self, export: Settings, cached: CachedAnalysis, timeout: float | None) -> str:
-        with private_folder() as scratch:
-            made, _ = run_in_child(
-                NOTING_QUOTES,
-                "export_pipeline.tft_analysis.job:analyse",
-                *(
-                    export.preprocess,
-                    cached.data_files,
-                    export.encoding,
-                    cached.live_types,
-                    scratch,
-                    self.output,
-                    self.beam_options,
-                ),
-                timeout=timeout,
-                import_path=self.import_path,
-            )
-            return cached.keep(*made)
+def _run(cached: CachedAnalysis, beam_options: Sequence[str], timeout: float | None) -> str:
+    with private_folder() as scratch:
+        made, _ = run_in_child(
+            NOTING_QUOTES,
+            "export_pipeline.tft_analysis.job:analyse",
+            *(cached, scratch, list(beam_options)),
+            timeout=timeout,
+            import_path=cached.import_path,
+        )
+        return cached.keep(*made)
 
 
 def _require_tf_transform() -> None:

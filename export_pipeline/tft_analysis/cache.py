@@ -36,15 +36,14 @@ class CachedAnalysis:
         encoding: str | None = None,
         live_types: Mapping[str, str] | None = None,
     ) -> None:
+        self.output, self.preprocess, self.encoding = output, preprocess, encoding
+        self.import_path = import_path
         self.live_types = dict(live_types or {})
         """Of the live version's raw features. They decide only where the data leaves a choice."""
-        self._preprocess, self._import_path = preprocess, import_path
         data = storage.files_at(preprocess.data or "")
         self.data_files = [str(file) for file in data]
         """Those that the key counts. A shard that appears later is left for the next run."""
-        self._decisive: dict[str, Any] = _decisive(preprocess, data, import_path) | (
-            {"encoding": encoding} if encoding else {}
-        )
+        self._decisive = self._decisive_now(data)
         self._home = storage.join(output, FOLDER, json_digest(self._decisive)[:32])
 
     def find(self) -> str | None:
@@ -52,7 +51,7 @@ class CachedAnalysis:
         try:
             record = self._record()
             location = storage.join(self._home, record["id"])
-            if first_changed(record["reads"], self._decisive["function"], self._import_path):
+            if first_changed(record["reads"], self._decisive["function"], self.import_path):
                 return None
             agrees = all(self.live_types.get(n, t) == t for n, t in record.get("types", {}).items())
             if not agrees and record["live_types"] != self.live_types:
@@ -76,20 +75,20 @@ class CachedAnalysis:
 
     def keep(self, transform: Path, reads: Sequence[Read], types: Mapping[str, str]) -> str:
         """Stores a finished analysis. The record goes last, so a crash leaves none half made."""
-        data = [storage.path_at(file) for file in self.data_files]
-        now = _decisive(self._preprocess, data, self._import_path)
+        now = self._decisive_now([storage.path_at(file) for file in self.data_files])
         for part, what in (("code", "fn"), ("data", "data"), ("schema", "schema")):
             if now[part] != self._decisive[part]:
                 raise rewritten(f"`preprocess.{what}`")
         name = uuid.uuid4().hex[:12]
         location = storage.join(self._home, name)
         storage.upload(transform, location)
-        record: dict[str, Any] = {
+        record = {
             "id": name,
             "reads": reads,
             "files": storage.content_ids(location),
+            "types": types,
+            "live_types": self.live_types,
         }
-        record |= {"types": types, "live_types": self.live_types}
         storage.write_bytes(storage.join(self._home, _RECORD), json.dumps(record).encode())
         return location
 
@@ -99,18 +98,16 @@ class CachedAnalysis:
             record["reads"] = [Read(path=file, sha256=sha) for file, sha in record["code"].items()]
         return record
 
-
-def _decisive(
-    preprocess: Preprocess, data: list[Path], import_path: Sequence[str]
-) -> dict[str, Any]:
-    function, schema = FunctionName(preprocess.fn or ""), preprocess.schema_
-    return {
-        "function": function,
+    def _decisive_now(self, data: list[Path]) -> dict[str, Any]:
+        function, schema = FunctionName(self.preprocess.fn or ""), self.preprocess.schema_
         # What a module's name means depends on where it is looked for.
-        "code": storage.content_ids(function.module)
-        if function.is_file
-        else [str(Path.cwd()), *import_path],
-        "data": storage.content_ids(preprocess.data or "", data),
-        "schema": storage.content_ids(schema) if isinstance(schema, str) else schema,
-        "libraries": [export_pipeline.__version__, *map(importlib.metadata.version, _LIBRARIES)],
-    }
+        places = [str(Path.cwd()), *self.import_path]
+        libraries = map(importlib.metadata.version, _LIBRARIES)
+        return {
+            "function": function,
+            "code": storage.content_ids(function.module) if function.is_file else places,
+            "data": storage.content_ids(self.preprocess.data or "", data),
+            "schema": storage.content_ids(schema) if isinstance(schema, str) else schema,
+            "libraries": [export_pipeline.__version__, *libraries],
+            **({"encoding": self.encoding} if self.encoding else {}),
+        }

@@ -18,7 +18,6 @@ from tensorflow_transform.tf_metadata import metadata_io
 
 from export_pipeline import storage
 from export_pipeline.config.fields import FunctionName
-from export_pipeline.config.settings import Preprocess
 from export_pipeline.isolation.stopping import interruptible
 from export_pipeline.reads.record import Read
 from export_pipeline.reads.watch import Watch
@@ -39,17 +38,12 @@ _ORIGIN = b"export_pipeline.origin"
 
 
 def analyse(
-    preprocess: Preprocess,
-    data_files: Sequence[str],
-    encoding: str | None,
-    live_types: Mapping[str, str],
-    scratch: Path,
-    output: str,
-    beam_options: Sequence[str],
+    cached: cache.CachedAnalysis, scratch: Path, beam_options: Sequence[str]
 ) -> tuple[Path, list[Read], dict[str, str]]:
     """Returns a tf.Transform output in `scratch`, what its function read, and its raw types."""
+    preprocess, encoding = cached.preprocess, cached.encoding
     data = str(preprocess.data)
-    chosen = {data: [storage.path_at(file) for file in data_files]}
+    chosen = {data: [storage.path_at(file) for file in cached.data_files]}
     local = preprocess.map_locations(lambda at: str(storage.fetch(at, scratch, chosen.get(at))))
     files = _data_files(str(local.data))
     if not storage.is_remote(data):
@@ -61,9 +55,8 @@ def analyse(
     if isinstance(local.schema_, str):
         columns = schemas.read_schema(Path(local.schema_))
     else:
-        columns = infer_columns(
-            _tables(files, encoding, (), "finding the types"), local.schema_ or {}, live_types
-        )
+        tables = _tables(files, encoding, (), "finding the types")
+        columns = infer_columns(tables, local.schema_ or {}, cached.live_types)
     rows = 0
     if columns:
         with watch.watching():
@@ -72,7 +65,7 @@ def analyse(
         rows = write_shards(tables, columns, used, scratch / "shards")
     if not rows:
         raise ExportError(f"{data} is empty: it has no rows to analyse. Check `preprocess.data`.")
-    transform = _run(function.function, columns, scratch, output, Runner(beam_options))
+    transform = _run(function.function, columns, scratch, cached.output, Runner(beam_options))
     reads = [read for read in watch.reads() if not Path(read["path"]).is_relative_to(scratch)]
     metadata = tft.DatasetMetadata(schemas.as_schema(columns))
     metadata_io.write_metadata(metadata, str(transform / tft.TFTransformOutput.RAW_METADATA_DIR))
