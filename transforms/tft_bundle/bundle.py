@@ -69,19 +69,16 @@ class Chain:
 
         def parsing(request: Features) -> Features:
             examples = request[EXAMPLES_INPUT]
-            return self._one_after_the_other(
-                raw.from_examples(self.features, examples), len(examples)
-            )
+            given = raw.from_examples(self.features, examples)
+            return self._one_after_the_other(given, len(examples))
 
         return plain, parsing
 
     def _one_after_the_other(self, given: Features, rows: int) -> Features:
         transform = self.transform
-        others = {name: tensor for name, tensor in transform.inputs.items() if name not in given}
         try:
-            fillers = {
-                name: RawFeature(name, tensor).filler(rows) for name, tensor in others.items()
-            }
+            others = transform.inputs.keys() - given.keys()
+            fillers = {n: RawFeature(n, transform.inputs[n]).filler(rows) for n in others}
             transformed = transform.whole({**fillers, **given})
         except (tf.errors.OpError, ValueError):  # It checks a feature that the bundle does without.
             transformed = transform.pruned(self.outputs)(given)

@@ -45,24 +45,18 @@ class RawFeature:
         return tf.SparseTensor(tf.where(present[:, None]), tf.boolean_mask(values, present), shape)
 
     def parse_spec(self) -> Any:
-        dtype = (
-            self.dtype
-            if self.dtype == tf.string
-            else tf.float32
-            if self.dtype.is_floating
-            else tf.int64
-        )
+        number = tf.float32 if self.dtype.is_floating else tf.int64
+        dtype = tf.string if self.dtype == tf.string else number
         if isinstance(self._spec, tf.RaggedTensorSpec):
             return tf.io.RaggedFeature(dtype, row_splits_dtype=self._spec.row_splits_dtype)
         if self.is_list:
             return tf.io.VarLenFeature(dtype)
-        missing = {tf.string: b"", tf.float32: math.nan}.get(dtype)
+        missing: Any = {tf.string: b"", tf.float32: math.nan}.get(dtype)
         if self._row and self._row[0] is None:
             return tf.io.FixedLenSequenceFeature(self._row[1:], dtype, allow_missing=True)
-        default = (
-            None if missing is None else [missing] * math.prod(self._row) if self._row else missing
-        )
-        return tf.io.FixedLenFeature(self._row, dtype, default)
+        if self._row and missing is not None:
+            missing = [missing] * math.prod(self._row)
+        return tf.io.FixedLenFeature(self._row, dtype, missing)
 
     def filler(self, rows: int, value: Any = None) -> Any:
         """A stand-in that holds only `value`, or else zeros."""
