@@ -13,7 +13,7 @@ import keras
 
 from export_pipeline import storage
 from export_pipeline.api.commands import export
-from export_pipeline.api.keys import check_keys
+from export_pipeline.api.keys import check_keys, check_paths
 from export_pipeline.plan.result import Result
 from export_pipeline.storage.locations import AnyLocation
 from export_pipeline.transforms.compat.keras_types import is_keras
@@ -35,6 +35,7 @@ class Publish(keras.callbacks.Callback):
         super().__init__()
         keys = settings.keys() - inspect.signature(export).parameters.keys()
         check_keys({key: settings[key] for key in keys})  # Now, and not after hours of training.
+        check_paths(model_dir=model_dir, report=settings.get("report") or "")
         self._model_dir, self._settings = model_dir, settings
         self.result: Result | None = None
         self.saved_weights: str | None = None

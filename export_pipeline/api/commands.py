@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from export_pipeline.api.keys import for_stages
+from export_pipeline.api.keys import check_paths, for_stages
 from export_pipeline.pipeline.run import run_config, run_export, write_report
 from export_pipeline.plan.job import RunOptions
 from export_pipeline.plan.result import Result, Watcher
@@ -29,6 +29,7 @@ def export(
     model, a tf.Module, a tf.function or a builder itself, which is traced in this process and left
     as it was. `samples` may also be an array, a dict of arrays, `(x, y)` or a tf.data.Dataset.
     """
+    check_paths(model_dir=model_dir, report=report or "")
     temporary.use_plain_name()
     run_options = RunOptions(force, dry_run, report_file(report, force), check=check)
     with for_stages(settings | {"source": source}) as (keys, reworded):
@@ -55,6 +56,7 @@ def run(
 
     A failed export is a result with the status `failed`. A bad config raises `ExportError`.
     """
+    check_paths(config=config, report=report or "")
     temporary.use_plain_name()
     names = [only] if isinstance(only, str) else only
     run_options = RunOptions(force, dry_run, report_file(report, force), check=check)

@@ -50,6 +50,15 @@ def for_stages(
         yield keys, lambda result: _reworded(result, str(folder))
 
 
+def check_paths(**given: object) -> None:
+    """Raises UsageError for an argument that is no path."""
+    for name, value in given.items():
+        if not isinstance(value, str | os.PathLike):
+            raise UsageError(
+                f"`{name}` must be a path, as a str or a Path, and not {type(value).__name__}."
+            )
+
+
 def check_keys(keys: Mapping[str, Any]) -> Settings:
     """Raises UsageError for a bad key. It touches neither the source nor the samples."""
     checked = {"name": "model", **keys, "source": "caller:model"}

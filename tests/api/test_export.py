@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from export_pipeline import ExportError, export
+from export_pipeline import ExportError, Publish, export, run
 from export_pipeline.config.document import parse
 from export_pipeline.inspection.document import inspect_model
 from export_pipeline.report.markdown import summary_of
@@ -122,3 +122,18 @@ def test_metadata_takes_the_value_of_a_tensor(tmp_path):
     notes = {"step": keras.Variable(7, dtype="int32"), "loss": tf.constant(0.5)}
     result = export(tf.Module(), tmp_path / "m", metadata=notes, dry_run=True)
     assert result.notes["metadata"] == {"step": 7, "loss": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: export("model.keras", None), "`model_dir` must be a path.* not NoneType"),
+        (lambda: export("serving/m", tf.Module()), "`model_dir` must be a path.* not Module"),
+        (lambda: export("model.keras", "m", report=True), "`report` must be a path.* not bool"),
+        (lambda: run({"exports": []}), "`config` must be a path.* not dict"),
+        (lambda: Publish(b"serving/m"), "`model_dir` must be a path.* not bytes"),
+    ],
+)
+def test_an_argument_that_is_no_path_is_named(call, words):
+    with pytest.raises(ExportError, match=words):
+        call()
