@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from export_pipeline import storage
 from export_pipeline.inspection.architecture import architecture_changes
 from export_pipeline.inspection.contents import Contents, Stored
 from export_pipeline.inspection.graphs import graph_changes
 from export_pipeline.inspection.opening import opened
 from export_pipeline.inspection.pairing import pair_tensors
 from export_pipeline.transforms.checkpoint.statistics import measure_change
+from export_pipeline.transforms.hashing import file_digest
 from export_pipeline.transforms.progress import Progress
 from export_pipeline.transforms.savedmodel.interface import signature_changes
 
@@ -30,7 +30,7 @@ def diff_models(
 ) -> dict[str, Any]:
     """What differs from A to B. What only one kind of file can hold is listed as `not_compared`."""
     with opened(location_a) as whole_a, opened(location_b) as whole_b:
-        a, b = _without_save_counter(whole_a), _without_save_counter(whole_b)
+        a, b = _comparable(whole_a), _comparable(whole_b)
         outputs = None
         if samples:  # Tracing a Keras file needs far more imports than reading one does.
             from export_pipeline.inspection.answers import compare_answers
@@ -59,10 +59,11 @@ def diff_models(
     }
 
 
-def _without_save_counter(contents: Contents) -> Contents:
-    """Saving is itself what changes it."""
+def _comparable(contents: Contents) -> Contents:
+    """Without missing assets, and without the save counter, which saving itself changes."""
     kept = [t for t in contents.tensors if t.path.rpartition("/")[2] != "save_counter"]
-    return replace(contents, tensors=kept)
+    assets = {name: file for name, file in contents.assets.items() if file.is_file()}
+    return replace(contents, tensors=kept, assets=assets)
 
 
 def _paths(weights: list[dict[str, Any]], *changes: str) -> list[str]:
@@ -159,10 +160,9 @@ def _structure_changes(
 
 
 def _asset_changes(a: Contents, b: Contents) -> Iterator[dict[str, Any]]:
-    ours, theirs = ({n: f for n, f in side.assets.items() if f.is_file()} for side in (a, b))
-    for name in sorted(ours | theirs):
-        old, new = ours.get(name), theirs.get(name)
-        if not (old and new and storage.checksum(old) == storage.checksum(new)):
+    for name in sorted(a.assets | b.assets):
+        old, new = a.assets.get(name), b.assets.get(name)
+        if not (old and new and file_digest(old) == file_digest(new)):
             yield {
                 "name": name,
                 "change": "changed" if old and new else "added" if new else "removed",

@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import keras
@@ -11,7 +12,7 @@ from export_pipeline.inspection.difference import diff_models
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.precision.port import port_model
 from export_pipeline.transforms.savedmodel.interface import signature_changes
-from tests.inspection.models import KERNEL, WORDS, classifier, save_scorer
+from tests.inspection.models import KERNEL, WORDS, classifier, save_function, save_scorer
 
 PARTS = ("weights", "signatures", "graph", "ops", "assets")
 
@@ -63,6 +64,15 @@ def test_each_change_beside_the_weights_is_seen(scorer, tmp_path, knobs, parts, 
     assert differing(diff) == parts
     assert words in str(diff[parts[0]])
     assert diff["breaking"] == ("output" in knobs)
+
+
+def test_a_missing_asset_that_the_other_model_never_had(scorer, tmp_path):
+    damaged = shutil.copytree(scorer, tmp_path / "damaged")
+    (damaged / "assets/words.txt").unlink()
+    other = save_function(tmp_path / "other", tf.negative, tf.TensorSpec([1]))
+    for diff in (diff_models(str(damaged), other), diff_models(other, str(damaged))):
+        assert (diff["same"], diff["assets"]) == (False, [])
+    assert [one["change"] for one in diff_models(scorer, str(damaged))["assets"]] == ["removed"]
 
 
 def test_samples_that_b_rejects_are_a_difference(scorer, scorer_samples, tmp_path):
