@@ -1,5 +1,6 @@
 """A run's summary in Markdown, to post on a pull request."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -17,10 +18,13 @@ def summary_of(run: Run) -> str:
     tally = ", ".join(f"{count} {status}" for status, count in run.statuses.items())
     parts = [f"{MARKDOWN_MARK}\n## Export report: {tally}"]
     parts += _table([_overview(export) for export in run.exports], users=("export",))
-    for export in run.exports:
-        if export.result["status"] == "unchanged" or not (details := list(_details(export))):
+    shown = [export for export in run.exports if export.result["status"] != "unchanged"]
+    # Requests come last, so that they never crowd out another export's figures.
+    sections = (("", _details), ("Try ", _handover))
+    for (title, describe), export in itertools.product(sections, shown):
+        if not (details := list(describe(export))):
             continue
-        section = "\n\n".join([f"### {_literal(export.result['name'])}", *details])
+        section = "\n\n".join([f"### {title}{_literal(export.result['name'])}", *details])
         if sum(map(len, parts)) + len(section) > _MOST_CHARACTERS:
             parts.append("The rest is left out for length. `--json` has it all.")
             break
@@ -46,7 +50,7 @@ def _overview(export: Export) -> quality.Row:
 def _details(export: Export) -> Iterator[str]:
     result = export.result
     if error := result.get("error"):
-        yield "<pre>" + "\n".join(map(_escaped, error[:_LONGEST_TEXT].split("\n"))) + "</pre>"
+        yield _block(error)
     if kinds := {one["output"]: one["kind"] for one in export.outputs if "kind" in one}:
         judged = (f"{_literal(name)} as {kind}" for name, kind in list(kinds.items())[:_MOST_ROWS])
         yield f"Judged: {', '.join(judged)}."
@@ -62,6 +66,24 @@ def _details(export: Export) -> Iterator[str]:
         yield f"Warning: {_literal(warning)}"
 
 
+def _handover(export: Export) -> Iterator[str]:
+    if not export.handover:
+        return
+    yield (
+        f"It takes {figures.size(export.handover['memory_bytes'])} of memory after loading. These "
+        "are made-up requests to a server on your machine, and the answers to expect."
+    )
+    for name, tried in list(export.handover["signatures"].items())[:_MOST_ROWS]:
+        if not tried["curl"]:
+            yield f"{_literal(name)}: {_literal(tried['why_no_curl'])}"
+        elif len(tried["curl"]) > _LONGEST_TEXT:  # A part of a command is of no use.
+            yield f"{_literal(name)}: its request is too long to post. `inspect` shows it."
+        else:
+            yield _block(tried["curl"])
+            if tried.get("answer"):
+                yield f"{_block(tried['answer'])}\n\n{figures.exchange_note(tried)}"
+
+
 def _table(rows: Sequence[quality.Row], users: Sequence[str] = ()) -> Iterator[str]:
     """The columns `users` hold users' text."""
     if not rows:
@@ -74,6 +96,10 @@ def _table(rows: Sequence[quality.Row], users: Sequence[str] = ()) -> Iterator[s
     yield "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
     if len(rows) > _MOST_ROWS:
         yield f"And {len(rows) - _MOST_ROWS:,} more, which `--json` lists."
+
+
+def _block(text: str) -> str:
+    return "<pre>" + "\n".join(map(_escaped, text[:_LONGEST_TEXT].split("\n"))) + "</pre>"
 
 
 def _literal(text: str) -> str:

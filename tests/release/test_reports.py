@@ -51,3 +51,28 @@ def test_a_summary_of_many_exports_fits_in_a_comment(tmp_path):
     write_run_report([RESULT] * 500, file := tmp_path / "report.md")
     assert len(file.read_text()) < 65_536
     assert "500 failed" in file.read_text()
+
+
+def with_handover(**signatures):
+    handover = {"memory_bytes": 2_000_000, "signatures": signatures}
+    return {"name": "m", "status": "checked", "figures": {"handover": handover}}
+
+
+@pytest.mark.parametrize("name", ["report.md", "report.html"])
+def test_the_hand_over(tmp_path, name):
+    latency = {"ms": 1.5, "range": [1, 2]}
+    tried = {"curl": f"curl {TEXT}", "answer": f"got {TEXT}", "varies": False, "latency": latency}
+    result = with_handover(a=tried, b={"curl": None, "why_no_curl": f"no {TEXT}"})
+    page = rendered([result], tmp_path / name)
+    for words in ("2.0 MB", f"curl {TEXT}", f"got {TEXT}", "1.5 ms (1 to 2)", f"no {TEXT}"):
+        assert words in html.unescape(page)
+    assert "<img" not in page
+
+
+def test_requests_are_never_cut_and_crowd_out_no_figures(tmp_path):
+    results = [with_handover(a={"curl": "x" * 5000}, b={"curl": "y" * 3000})] * 30
+    page = rendered([*results, results[0] | {"warnings": ["the last"]}], tmp_path / "report.md")
+    assert "the last" in page
+    assert "too long to post" in page
+    assert set(re.findall("<pre>(.*)</pre>", page)) == {"y" * 3000}
+    assert len((tmp_path / "report.md").read_text()) < 65_536
