@@ -7,7 +7,7 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.framework.graph_debug_info_pb2 import GraphDebugInfo
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from export_pipeline.transforms.graph.body import Body, Ref
+from export_pipeline.transforms.graph.body import Body
 from export_pipeline.transforms.graph.extensions import extension_of
 from export_pipeline.transforms.graph.program import Program, Reach
 from export_pipeline.transforms.passes.builds import ONEDNN_OPS
@@ -37,7 +37,7 @@ def problems(model: SavedModel) -> list[str]:
         found += _file_problems(program, reach, what, fed=set())
     init = program.reach(model.init_nodes)
     # A loader gives the assets' real paths to the init op, and never to a request.
-    fed = {Ref.parse(asset.tensor_info.name).node for asset in model.assets}
+    fed = set(model.asset_nodes)
     found += op_problems(program, init, "Loading the model", source_line)
     found += _file_problems(program, init, "Loading the model", fed)
     return list(dict.fromkeys(found))

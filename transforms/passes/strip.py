@@ -19,11 +19,7 @@ from export_pipeline.transforms.graph.origins import origins
 from export_pipeline.transforms.graph.program import Program, Reach
 from export_pipeline.transforms.passes.effects import Effects, Kind
 from export_pipeline.transforms.passes.files import SUMMARY_OPS
-from export_pipeline.transforms.savedmodel.model import (
-    TABLE_INITIALIZERS,
-    SavedModel,
-    signature_tensors,
-)
+from export_pipeline.transforms.savedmodel.model import TABLE_INITIALIZERS, SavedModel
 from export_pipeline.transforms.traversal import reachable
 
 Dropped = dict[str, Any]
@@ -35,10 +31,9 @@ _DETAIL_LENGTH = 120
 def strip_control_dependencies(model: SavedModel) -> list[Dropped]:
     """Strips the model's signatures, and returns what it dropped."""
     program = model.program
-    tensors = [ref for s in model.signatures.values() for ref in signature_tensors(s)]
+    outputs = [Place(program.top, ref) for ref in model.tensors()]
     roots = [*model.init_nodes, model.restore_op, *model.collection(TABLE_INITIALIZERS)]
-    loading = program.reach(roots)
-    return strip(program, model.reach(), [Place(program.top, ref) for ref in tensors], loading)
+    return strip(program, model.reach(), outputs, loading=program.reach(roots))
 
 
 def drop_summaries(program: Program) -> list[Dropped]:

@@ -13,7 +13,7 @@ from export_pipeline.transforms.checkpoint.reader import Tensor
 from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.graph.flow import Flows
-from export_pipeline.transforms.savedmodel.model import SavedModel, signature_tensors
+from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.objects import Objects
 from export_pipeline.transforms.savedmodel.state import Variable, read_state, restored_by
 
@@ -99,7 +99,7 @@ class Draft:
 
     def endpoints(self) -> set[Ref]:
         """The tensors that clients feed and fetch. Their types must not change."""
-        return {ref for s in self.model.signatures.values() for ref in signature_tensors(s)}
+        return set(self.model.tensors())
 
     def dtype_in_memory(self, key: str) -> tf.DType:
         node = self.top.nodes[self.weights[key].variables[0].node]

@@ -90,6 +90,11 @@ class SavedModel:
         packed = self.meta_graph.collection_def[ASSET_COLLECTION].any_list.value
         return [AssetFileDef.FromString(asset.value) for asset in packed]
 
+    @property
+    def asset_nodes(self) -> list[str]:
+        """The nodes that a loader feeds the assets' real paths to."""
+        return [Ref.parse(asset.tensor_info.name).node for asset in self.assets]
+
     @functools.cached_property
     def checkpoint(self) -> Checkpoint | None:
         """None for a model that has nothing to restore."""
@@ -103,15 +108,19 @@ class SavedModel:
             return []
         return [Ref.parse(n).node for n in self.meta_graph.collection_def[key].node_list.value]
 
+    def tensors(self, *signatures: str) -> list[Ref]:
+        """Every tensor that these signatures (by default, all) feed or fetch."""
+        chosen = [self.signatures[name] for name in signatures or self.signatures]
+        infos = [info for s in chosen for info in (*s.inputs.values(), *s.outputs.values())]
+        return [Ref.parse(name) for info in infos for name in _tensor_names(info)]
+
     def reach(self, *signatures: str) -> Reach:
         """What a request to these signatures (by default, to any) can run."""
-        chosen = [self.signatures[name] for name in signatures or self.signatures]
-        return self.program.reach(ref.node for s in chosen for ref in signature_tensors(s))
+        return self.program.reach(ref.node for ref in self.tensors(*signatures))
 
     def serving_reach(self) -> Reach:
         """All that a server runs, restoring aside: the signatures and the init op."""
-        roots = [*self.reach().top, *(Ref.parse(a.tensor_info.name).node for a in self.assets)]
-        return self.program.reach([*roots, *self.init_nodes])
+        return self.program.reach([*self.reach().top, *self.asset_nodes, *self.init_nodes])
 
     def ensure_init_op(self) -> bool:
         """Adds an init op if tables lack one, and returns whether it did.
@@ -125,8 +134,7 @@ class SavedModel:
         return True
 
     def _check_graph(self) -> None:
-        named = [ref.node for s in self.signatures.values() for ref in signature_tensors(s)]
-        missing = {name for name in named if name not in self.program.top.nodes}
+        missing = {ref.node for ref in self.tensors()} - self.program.top.nodes.keys()
         for body in self.program.bodies:
             missing |= body.ancestors(body.nodes) - body.nodes.keys() - set(body.arguments)
         if missing:
@@ -134,12 +142,6 @@ class SavedModel:
                 f"{self.file} is damaged: it refers to the node {min(missing)!r}, which it does "
                 "not hold. Copy or save the model again."
             )
-
-
-def signature_tensors(signature: SignatureDef) -> list[Ref]:
-    """Every tensor that a signature feeds or fetches."""
-    infos = [*signature.inputs.values(), *signature.outputs.values()]
-    return [Ref.parse(name) for info in infos for name in _tensor_names(info)]
 
 
 def _tensor_names(info: TensorInfo) -> Iterator[str]:

@@ -4,7 +4,6 @@ import os
 import re
 
 from export_pipeline.transforms.graph import ops
-from export_pipeline.transforms.graph.body import Ref
 from export_pipeline.transforms.hashing import text_digest
 from export_pipeline.transforms.savedmodel.model import SavedModel
 
@@ -15,14 +14,11 @@ def forget_folders(model: SavedModel) -> None:
     """Leaves alone a path that the model computes with."""
     model.meta_graph.graph_def.ClearField("debug_info")
     top = model.program.top
-    requested = model.reach().top
-    for asset in model.assets:
-        # A loader feeds the real path in place of this tensor, though not to a request.
-        for name in top.ancestors([Ref.parse(asset.tensor_info.name).node], controls=False):
-            if name in top.nodes and name not in requested:
-                paths = ops.attr(top.nodes[name], "value").tensor.string_val
-                if paths:
-                    paths[:] = [os.path.basename(path) for path in paths]  # noqa: PTH119
+    unrequested = top.nodes.keys() - model.reach().top
+    # A loader feeds the real paths in place of these tensors, though not to a request.
+    for name in top.ancestors(model.asset_nodes, controls=False) & unrequested:
+        if paths := ops.attr(top.nodes[name], "value").tensor.string_val:
+            paths[:] = [os.path.basename(path) for path in paths]  # noqa: PTH119
     for _, node in model.program.nodes():
         # TensorFlow names a table after its file.
         table = ops.attr(node, "shared_name").s if node.op.startswith("HashTable") else b""

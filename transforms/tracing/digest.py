@@ -49,8 +49,7 @@ def digests(
         stored = {key: stored_digest(checkpoint, key) for key in checkpoint.tensors}
     assets = [file_digest(model.folder / "assets" / asset.filename) for asset in model.assets]
     # Restoring says which stored tensor each variable gets; saving only adds generated names.
-    restore = Ref.parse(model.meta_graph.saver_def.restore_op_name).node
-    roots = [*filter(None, [restore]), *model.serving_reach().top]
+    roots = [*filter(None, [model.restore_op]), *model.serving_reach().top]
     hasher = _GraphHasher(model.program, roots, with_names)
     signatures = {
         name: [

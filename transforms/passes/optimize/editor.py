@@ -59,10 +59,9 @@ class Editor:
         if body.function:
             self._pinned |= set(body.function.control_ret.values())
         else:
-            draft = constants.draft
+            draft, model = constants.draft, constants.draft.model
             self._pinned |= {ref.node for ref in draft.endpoints()}
-            fed = [Ref.parse(asset.tensor_info.name).node for asset in draft.model.assets]
-            self._pinned |= body.ancestors([*draft.model.init_nodes, *draft.custom, *fed])
+            self._pinned |= body.ancestors([*model.init_nodes, *draft.custom, *model.asset_nodes])
         for node in in_order(body):  # In this order, none of these calls goes deep.
             constants.sources(Place(body, Ref(node.name)))
 
