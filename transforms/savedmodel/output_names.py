@@ -8,6 +8,7 @@ from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.graph.body import Ref
 from export_pipeline.transforms.savedmodel.endpoints import endpoints
 from export_pipeline.transforms.savedmodel.model import SavedModel
+from export_pipeline.transforms.savedmodel.signatures import python_functions, rekey
 from export_pipeline.transforms.text import listing, suggestion
 
 OutputNames = str | Mapping[str, str] | None
@@ -58,28 +59,18 @@ def rename_outputs(model: SavedModel, wanted: str | Mapping[str, str]) -> bool:
     }
     renamed = new_names(wanted, {name: list(each.outputs) for name, each in free.items()})
     changed = {s: names for s, names in renamed.items() if list(names) != list(names.values())}
-    functions = _python_functions(model)
+    functions = {s: saved.concrete_function_name for s, saved in python_functions(model).items()}
     for function, name in {functions[s]: s for s in changed if s in functions}.items():
         _rename_results(model, function, free[name].outputs, changed[name])
     for name, names in changed.items():
-        _rekey(free[name].outputs, names)
+        rekey(free[name].outputs, names)
     return bool(changed)
-
-
-def _python_functions(model: SavedModel) -> dict[str, str]:
-    nodes = model.meta_graph.object_graph_def.nodes if model.is_tf2 else []
-    return {
-        child.local_name: nodes[child.node_id].bare_concrete_function.concrete_function_name
-        for holder in (nodes[0].children if nodes else ())
-        if holder.local_name == "signatures"
-        for child in nodes[holder.node_id].children
-    }
 
 
 def _rename_results(model: SavedModel, name: str, outputs: Any, names: dict[str, str]) -> None:
     """Python's loader hands a function's results to the names in their sorted order."""
     saved = model.meta_graph.object_graph_def.concrete_functions[name]
-    _rekey(saved.output_signature.dict_value.fields, names)
+    rekey(saved.output_signature.dict_value.fields, names)
     owners = [key for key in sorted(outputs) for _ in endpoints({key: outputs[key]})]
     order = sorted(range(len(owners)), key=lambda place: names[owners[place]])
     if order == sorted(order):
@@ -91,23 +82,15 @@ def _rename_results(model: SavedModel, name: str, outputs: Any, names: dict[str,
         # The node keeps its name and the order of its outputs, for whatever reads them.
         body, node = site.caller, site.node
         types = [body.dtype(Ref(node.name, place)) for place in range(len(order))]
-        call = body.add(node.op, f"{node.name}_renamed", body.inputs(node), body.controls(node))
+        inputs, after = body.inputs(node), body.controls(node)
+        call = body.add(node.op, f"{node.name}_renamed", inputs, after, **node.attr)
         attrs = body.nodes[call.node].attr
-        for key, value in node.attr.items():
-            attrs[key].CopyFrom(value)
         attrs["Tout"].list.type[:] = [node.attr["Tout"].list.type[place] for place in order]
         if "_output_shapes" in attrs:
             _reorder(attrs["_output_shapes"].list.shape, order)
         node.ClearField("attr")
         body.set_op(node, "IdentityN", T=types)
         body.set_inputs(node, [Ref(call.node, order.index(at)) for at in range(len(order))], [])
-
-
-def _rekey(entries: Any, names: Mapping[str, str]) -> None:
-    values = {names[key]: copy.deepcopy(value) for key, value in entries.items()}
-    entries.clear()
-    for key, value in values.items():
-        entries[key].CopyFrom(value)
 
 
 def _reorder(messages: Any, order: list[int]) -> None:

@@ -2,6 +2,9 @@
 
 import copy
 from collections.abc import Mapping
+from typing import Any
+
+from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedBareConcreteFunction, SavedObject
 
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.savedmodel.model import INIT_SIGNATURE, SavedModel
@@ -28,16 +31,31 @@ def select_signatures(model: SavedModel, wanted: Mapping[str, str] | None) -> No
         del every[name]
     for name, signature in chosen.items():
         every[name].CopyFrom(signature)
-    if model.is_tf2:
-        _select_functions(model, wanted)
-
-
-def _select_functions(model: SavedModel, wanted: Mapping[str, str]) -> None:
-    """Python's loader has a map of signatures of its own, in the object graph."""
-    nodes = model.meta_graph.object_graph_def.nodes
-    for holder in (nodes[c.node_id] for c in nodes[0].children if c.local_name == "signatures"):
+    if holder := _holder(model):
         ids = {child.local_name: child.node_id for child in holder.children}
         del holder.children[:]
         for new, old in wanted.items():
             if old in ids:
                 holder.children.add(local_name=new, node_id=ids[old])
+
+
+def python_functions(model: SavedModel) -> dict[str, SavedBareConcreteFunction]:
+    """What Python's loader makes each signature from. A TF1 model has none."""
+    nodes, holder = model.meta_graph.object_graph_def.nodes, _holder(model)
+    children = holder.children if holder else ()
+    return {child.local_name: nodes[child.node_id].bare_concrete_function for child in children}
+
+
+def rekey(entries: Any, names: Mapping[str, str]) -> None:
+    """Renames the keys of a map of messages. `names` maps old to new."""
+    values = {names[key]: copy.deepcopy(value) for key, value in entries.items()}
+    entries.clear()
+    for key, value in values.items():
+        entries[key].CopyFrom(value)
+
+
+def _holder(model: SavedModel) -> SavedObject | None:
+    """Python's loader has a map of signatures of its own, in the object graph."""
+    nodes = model.meta_graph.object_graph_def.nodes
+    children = nodes[0].children if nodes else ()
+    return next((nodes[c.node_id] for c in children if c.local_name == "signatures"), None)

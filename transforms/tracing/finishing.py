@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.savedmodel.model import SavedModel
+from export_pipeline.transforms.savedmodel.signatures import python_functions, rekey
 
 _NAMED_TWINS = {
     "AnonymousHashTable": "HashTableV2",
@@ -26,20 +27,12 @@ def provisional_names(names: Collection[str]) -> dict[str, str]:
 def name_inputs(model: SavedModel, inputs: Mapping[str, Collection[str]]) -> None:
     """Swaps provisional input names for the real ones, which may be any text, for both loaders."""
     objects = model.meta_graph.object_graph_def
-    (holder,) = (c.node_id for c in objects.nodes[0].children if c.local_name == "signatures")
-    for child in objects.nodes[holder].children:
-        real = {made: name for name, made in provisional_names(inputs[child.local_name]).items()}
-        signature = model.signatures[child.local_name]
-        function = objects.nodes[child.node_id].bare_concrete_function
+    for signature, function in python_functions(model).items():
+        real = {made: name for name, made in provisional_names(inputs[signature]).items()}
         saved = objects.concrete_functions[function.concrete_function_name]
         keywords = saved.canonicalized_input_signature.tuple_value.values[1].dict_value.fields
-        for entries in (signature.inputs, keywords):
-            values = {
-                real[key]: type(v).FromString(v.SerializeToString()) for key, v in entries.items()
-            }
-            entries.clear()
-            for name, value in values.items():
-                entries[name].CopyFrom(value)
+        rekey(model.signatures[signature].inputs, real)
+        rekey(keywords, real)
         for name, value in keywords.items():
             value.tensor_spec_value.name = name
         function.argument_keywords[:] = [real[name] for name in function.argument_keywords]
