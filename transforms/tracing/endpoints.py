@@ -197,7 +197,7 @@ def _arguments(function: Any, concrete: Any) -> dict[str, Any]:
     keywords = argument_keywords(concrete)
     order = keywords if set(keywords) == set(by_keyword) else sorted(by_keyword)
     if not positional and order is keywords:  # A loaded signature: its keys are its names.
-        return {key: _renamed(by_keyword[key], key) for key in order}
+        return {key: naming.with_name(by_keyword[key], key) for key in order}
     return arguments | {key: by_keyword[key] for key in order}
 
 
@@ -214,10 +214,6 @@ def _declared_specs(function: Any) -> list[Any]:
 
 def _is_data(spec: Any) -> bool:
     return isinstance(spec, tf.TensorSpec | tf.SparseTensorSpec | tf.RaggedTensorSpec)
-
-
-def _renamed(spec: Any, name: str) -> Any:
-    return tf.TensorSpec(spec.shape, spec.dtype, name) if isinstance(spec, tf.TensorSpec) else spec
 
 
 def _is_declared(function: Any) -> bool:

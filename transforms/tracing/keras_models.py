@@ -109,9 +109,9 @@ def _candidates(model: Any, what: str) -> Iterator[_Inputs]:
         yield _declared_inputs(model)
     elif saved := getattr(model, "save_spec", lambda: None)():  # Keras 2 notes its first call.
         arguments = dict(zip(parameters, saved[0], strict=False)) | saved[1]
-        yield _Inputs(tf.nest.map_structure(_unnamed, arguments), {})
+        yield _Inputs(tf.nest.map_structure(naming.with_name, arguments), {})
     elif shapes := keras_types.build_shapes(model):  # Keras 3 notes only the shapes.
-        for dtype in dict.fromkeys([tf.float32, tf.int64, tf.string]):
+        for dtype in (tf.float32, tf.int64, tf.string):
             yield _guessed_inputs(model, shapes, dtype)
     else:
         raise ExportError(
@@ -168,10 +168,6 @@ def _guessed_inputs(model: Any, shapes: dict[str, Any], dtype: tf.DType) -> _Inp
         f"taken as {dtype.name}. To choose, return a tf.function with an input signature."
     )
     return _Inputs(arguments, {}, (warning,))
-
-
-def _unnamed(spec: Any) -> Any:
-    return tf.TensorSpec(spec.shape, spec.dtype) if isinstance(spec, tf.TensorSpec) else spec
 
 
 def _plain(nest: Any) -> Any:

@@ -51,6 +51,11 @@ def output_names(outputs: Any, what: str) -> list[str]:
     return list(_dense_parts(specs, what, "output"))
 
 
+def with_name(spec: Any, name: str | None = None) -> Any:
+    """Only a dense tensor's spec has a name."""
+    return tf.TensorSpec(spec.shape, spec.dtype, name) if isinstance(spec, tf.TensorSpec) else spec
+
+
 def _joined(path: Sequence[Any]) -> str:
     steps = (f"_{step}" if isinstance(step, int) else f".{step}" for step in path)
     return "".join(steps)[1:]
