@@ -42,10 +42,8 @@ def drop_summaries(program: Program) -> list[Dropped]:
     for body, node in found:
         if node.op.startswith("Create"):
             _forget_folder(program, Place(body, body.input(node, 1)))
-    dropped = []
+    dropped = [_dropped(body, node, "write", "a summary") for body, node in found]
     for body, node in found:
-        where = {"op": node.op, "node": node.name, "function": body.name or None}
-        dropped.append({"kind": "write", **where, "detail": "a summary"})
         body.set_inputs(node, [])
         body.set_op(node, "NoOp")
     return dropped
@@ -57,14 +55,11 @@ def strip(
     """Strips a part of a program down to what `outputs` need. `loading` is left alone."""
     effects = Effects(program, within, outputs)
     loading = loading or Reach(frozenset(), frozenset())
-    bodies = [
-        program.top,
-        *map(program.functions.__getitem__, sorted(within.functions - loading.functions)),
-    ]
+    functions = [program.functions[name] for name in sorted(within.functions - loading.functions)]
     # Described first, since naming a write's variable takes the callers as they were.
     described = {key: _describe(effects, *key, kind) for key, kind in effects.needless.items()}
     dropped: list[Dropped] = []
-    for body in bodies:
+    for body in (program.top, *functions):
         names = [name for name, node in body.nodes.items() if within.holds(body, node)]
         names = [name for name in names if not loading.holds(body, body.nodes[name])]
         roots = [ref.node for ref in body.returns] + [p.ref.node for p in outputs if p.body is body]
@@ -93,7 +88,7 @@ def _silence_prints(body: Body, names: Iterable[str]) -> set[str]:
     prints = {name for name in names if body.nodes[name].op == "Print"}
     for node in map(body.nodes.__getitem__, prints):
         body.set_inputs(node, body.inputs(node)[:1])
-        body.set_op(node, "Identity", T=ops.attr_value(body.dtype(Ref(node.name))))
+        body.set_op(node, "Identity", T=body.dtype(Ref(node.name)))
     return prints
 
 
@@ -137,13 +132,12 @@ def _describe(effects: Effects, body: Body, name: str, kind: Kind) -> Dropped:
         detail = ", ".join(state if isinstance(state, str) else state.ref.node for state in states)
     else:
         detail = _message(body, node)
-    return {
-        "kind": kind,
-        "op": node.op,
-        "node": name,
-        "function": body.name or None,
-        "detail": " ".join(detail.split())[:_DETAIL_LENGTH],
-    }
+    return _dropped(body, node, kind, " ".join(detail.split())[:_DETAIL_LENGTH])
+
+
+def _dropped(body: Body, node: NodeDef, kind: Kind, detail: str) -> Dropped:
+    where = {"op": node.op, "node": node.name, "function": body.name or None}
+    return {"kind": kind, **where, "detail": detail}
 
 
 def _message(body: Body, node: NodeDef) -> str:
