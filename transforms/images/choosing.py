@@ -48,7 +48,7 @@ class Chooser:
     def __init__(self, runner: ModelRunner, given: Mapping[str, Any]) -> None:
         ((self._name, own),) = runner.signatures.items()
         self._runner, self._given = runner, given
-        self._inputs = endpoints(runner.model.signatures[own].inputs)
+        self._inputs = input_specs(endpoints(runner.model.signatures[own].inputs))
         self.takes = self._input()
         self.recipe = replace(Recipe.of(given), size=self._size())
         if self.recipe.scale not in self._scales():
@@ -108,7 +108,7 @@ class Chooser:
 
     def _by_range(self, samples: SampleFiles, label: str | None) -> tuple[str, str | None]:
         with contextlib.suppress(ExportError):  # The gate says what is wrong with the samples.
-            pixels = next(read_batches(samples, input_specs(self._inputs), label)).inputs
+            pixels = next(read_batches(samples, self._inputs, label)).inputs
             low, high = (float(end(pixels[self.takes.name])) for end in (np.min, np.max))
             for name in self._scales():
                 if SCALES[name].holds(low, high):
@@ -166,7 +166,7 @@ class Chooser:
             yield {n: a[: len(some)] for n, a in answer.items() if a.shape[:1] == (len(filled),)}
 
     def _input(self) -> ImageInput:
-        for name, spec in input_specs(self._inputs).items():
+        for name, spec in self._inputs.items():
             if len(self._inputs) == 1 and (layout := layout_of(spec)):
                 return ImageInput(name, spec, layout)
         raise ExportError(
@@ -188,6 +188,6 @@ class Chooser:
         return [name for name in SCALES if len(SCALES[name].mean) <= self.takes.layout.channels]
 
     def _described(self) -> str:
-        specs = input_specs(self._inputs).items()
+        specs = self._inputs.items()
         inputs = (f"{n!r}, {dtype_text(s.dtype)} {shape_text(s.shape)}" for n, s in specs)
         return "; ".join(inputs) or "nothing"

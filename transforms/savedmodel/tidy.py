@@ -1,5 +1,6 @@
 """Making a draft's MetaGraph consistent again, once the passes are done with it."""
 
+import copy
 from collections.abc import Mapping
 
 import numpy as np
@@ -104,10 +105,8 @@ def _prune_library(draft: Draft) -> None:
 
 def _list_ops(program: Program) -> None:
     listed = program.meta_graph.meta_info_def.stripped_op_list.op
-    known = {definition.name: definition.SerializeToString() for definition in listed}
+    known = {definition.name: copy.deepcopy(definition) for definition in listed}
     del listed[:]
     for op in sorted({node.op for _, node in program.nodes()}):
-        if op in known:
-            listed.add().MergeFromString(known[op])
-        elif definition := ops.registered(op):
+        if definition := known.get(op) or ops.registered(op):
             listed.append(definition)

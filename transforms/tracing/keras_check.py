@@ -4,7 +4,7 @@ With open sizes, or with a dtype that we guessed, the same layers can compute so
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -73,20 +73,20 @@ class KerasCheck:
         """How the trace differs on the requests that Keras answers, if it does."""
         traced = [self._ask(self.signature, request.served) for request in requests]
         # An eager call costs no tracing, and settles most models. Only `predict` can condemn one.
-        eager = list(self._predictions(requests, eagerly=True))
+        eager = self._predictions(requests, eagerly=True)
         needs_graph = all(isinstance(answer, LoaderError) for answer in eager)
         if not needs_graph and not self._judge(requests, eager, traced):
             return None
-        return self._judge(requests, list(self._predictions(requests, eagerly=False)), traced)
+        return self._judge(requests, self._predictions(requests, eagerly=False), traced)
 
-    def _predictions(self, requests: Sequence[Request], eagerly: bool) -> Iterator[Outcome]:
+    def _predictions(self, requests: Sequence[Request], eagerly: bool) -> list[Outcome]:
         def predict(inputs: dict[str, Any]) -> dict[str, Any]:
             assert self.signature.keras
             flat = [inputs[name] for name in self.signature.inputs]
             outputs = self.signature.keras.predict(flat, eagerly)
             return dict(zip(self.signature.outputs, outputs, strict=True))
 
-        return (self._ask(predict, request.own) for request in requests)
+        return [self._ask(predict, request.own) for request in requests]
 
     def _ask(self, function: Callable[[dict[str, Any]], Any], inputs: Arrays) -> Outcome:
         with self.undoing():
