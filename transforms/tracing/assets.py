@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,9 @@ from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.graph.flow import Place
 from export_pipeline.transforms.passes.files import Literal, Role, literal_paths, path_attribute
 from export_pipeline.transforms.tracing.editable import Editable, Same, Supplier
+
+# Unlike `Path`'s methods, these take any text, however long or odd.
+_exists, _is_file = os.path.exists, os.path.isfile
 
 
 class MissingFileError(ExportError):
@@ -117,11 +119,3 @@ def _cannot_copy(editable: Editable, literal: Literal, what: str, why: str) -> E
 def _at(editable: Editable, literal: Literal) -> str:
     line = editable.source_line(literal.body, literal.reader)
     return f" (at {line})" if line else ""
-
-
-def _exists(path: str) -> bool:
-    return os.path.exists(path)  # noqa: PTH110 (it takes any text, however long or odd)
-
-
-def _is_file(path: str) -> bool:
-    return _exists(path) and Path(path).is_file()

@@ -139,6 +139,13 @@ class Editable:
         return load(FunctionDefLibrary(function=functions), described)[self.root.name]
 
 
+def shaped_as(concrete: Any, outputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Gives a compiled function's outputs the shapes that were traced, which editing loses."""
+    for output, traced in zip(outputs, concrete.outputs, strict=False):
+        output.set_shape(traced.shape)
+    return outputs
+
+
 def remove_unused(body: Body, name: str) -> None:
     """Removes a node whose readers are gone, and whatever only it needed."""
     candidates = body.ancestors([name], controls=False) & body.nodes.keys()

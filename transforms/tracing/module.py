@@ -14,7 +14,7 @@ from export_pipeline.transforms.compat.tf_private import created_variables
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.graph.flow import Place
 from export_pipeline.transforms.passes.strip import strip
-from export_pipeline.transforms.tracing.editable import Editable
+from export_pipeline.transforms.tracing.editable import Editable, shaped_as
 from export_pipeline.transforms.tracing.endpoints import concrete_of
 from export_pipeline.transforms.tracing.state import Bound, CapturedState
 from export_pipeline.transforms.tracing.summaries import without_summaries
@@ -89,9 +89,7 @@ def _with_signature_of(original: Any, bound: Bound) -> Any:
         values = signature.bind(*args, **kwargs).arguments.values()
         inputs = tf.nest.flatten(list(values), expand_composites=True)
         outputs = bound([value for value in inputs if isinstance(value, tf.Tensor)])
-        for output, before in zip(outputs, original.outputs, strict=False):
-            output.set_shape(before.shape)
-        return original.function_type.pack_output(outputs)
+        return original.function_type.pack_output(shaped_as(original, outputs))
 
     run.__signature__ = signature  # type: ignore[attr-defined]
     return tf.function(run, autograph=False).get_concrete_function(*args, **kwargs)

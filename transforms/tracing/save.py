@@ -15,7 +15,7 @@ from export_pipeline.transforms.passes.strip import Dropped
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.output_names import OutputNames
 from export_pipeline.transforms.tracing import finishing
-from export_pipeline.transforms.tracing.editable import Editable
+from export_pipeline.transforms.tracing.editable import Editable, shaped_as
 from export_pipeline.transforms.tracing.endpoints import (
     TracedSignature,
     trace_endpoints,
@@ -102,14 +102,11 @@ def save_traced(
 def _dense(function: Bound, endpoint: TracedSignature) -> Any:
     """A concrete function from named dense tensors to named dense tensors."""
     names = finishing.provisional_names(endpoint.inputs)
-    shapes = [tensor.shape for tensor in endpoint.concrete.outputs]
 
     @tf.function(autograph=False)
     def serve(**inputs: tf.Tensor) -> dict[str, tf.Tensor]:
         outputs = function([inputs[names[name]] for name in endpoint.inputs])
-        for output, shape in zip(outputs, shapes, strict=False):
-            output.set_shape(shape)
-        return dict(zip(endpoint.outputs, outputs, strict=True))
+        return dict(zip(endpoint.outputs, shaped_as(endpoint.concrete, outputs), strict=True))
 
     specs = {
         names[n]: tf.TensorSpec(s.shape, s.dtype, names[n]) for n, s in endpoint.inputs.items()

@@ -7,7 +7,7 @@ import tensorflow as tf
 from export_pipeline.transforms.graph.flow import Flows, Place
 from export_pipeline.transforms.passes.files import SUMMARY_OPS
 from export_pipeline.transforms.passes.strip import Dropped, drop_summaries
-from export_pipeline.transforms.tracing.editable import Editable
+from export_pipeline.transforms.tracing.editable import Editable, shaped_as
 
 
 def without_summaries(concrete: Any) -> tuple[Any, list[Dropped]]:
@@ -30,9 +30,7 @@ def without_summaries(concrete: Any) -> tuple[Any, list[Dropped]]:
         # Branches and loops still pass a writer's argument on, so an empty handle fills it.
         empty = tf.raw_ops.DummyMemoryCache()
         outputs = function(inputs, [empty if id(c) in writers else c for c in editable.captures])
-        for output, before in zip(outputs, concrete.outputs, strict=False):
-            output.set_shape(before.shape)
-        return outputs
+        return shaped_as(concrete, outputs)
 
     inputs = concrete.inputs[: len(concrete.inputs) - len(concrete.captured_inputs)]
     return run.get_concrete_function(*(tf.TensorSpec(i.shape, i.dtype) for i in inputs)), dropped
