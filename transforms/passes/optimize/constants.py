@@ -59,8 +59,15 @@ class Constants:
         self.sources = functools.cache(self._sources)
         """The weights that a tensor is computed from, or None if it is no constant."""
 
-    def value(self, body: Body, ref: Ref) -> np.ndarray | None:
-        return None if self.sources(Place(body, ref)) is None else self._value(Place(body, ref))
+    def value(self, place: Place) -> np.ndarray:
+        """Of a tensor that has `sources`."""
+        body, ref = self._origin(place) or place
+        node = body.nodes[ref.node]
+        if node.op == "Const":
+            return tf.make_ndarray(ops.attr(node, "value").tensor)
+        if node.op in FOLDED:
+            return evaluate(node, [self.value(Place(body, r)) for r in body.inputs(node)])
+        return self.draft.read(self._keys[node.name]).astype(np.float32, copy=False)
 
     def weight(self, body: Body, ref: Ref) -> Weight | None:
         """The weight that this tensor is, reshaped at most."""
@@ -71,7 +78,7 @@ class Constants:
             source, *rest = body.inputs(node)
             if not (weight := self.weight(body, source)):
                 return None
-            others = [self._value(Place(body, other)) for other in rest]
+            others = [self.value(Place(body, other)) for other in rest]
             seen = evaluate(node, [np.empty(weight.shape, bool), *others])
             return weight._replace(shape=seen.shape)
         origin = self._origin(Place(body, ref))
@@ -119,12 +126,3 @@ class Constants:
                 return None
             found |= more
         return found
-
-    def _value(self, place: Place) -> np.ndarray:
-        body, ref = self._origin(place) or place
-        node = body.nodes[ref.node]
-        if node.op == "Const":
-            return tf.make_ndarray(ops.attr(node, "value").tensor)
-        if node.op in FOLDED:
-            return evaluate(node, [self._value(Place(body, r)) for r in body.inputs(node)])
-        return self.draft.read(self._keys[node.name]).astype(np.float32, copy=False)

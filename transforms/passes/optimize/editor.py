@@ -91,13 +91,12 @@ class Editor:
         return self.constants.sources(Place(self.body, ref)) is not None
 
     def value(self, ref: Ref) -> np.ndarray | None:
-        return self.constants.value(self.body, ref)
+        return self.known(ref) if self.is_constant(ref) else None
 
     def known(self, ref: Ref) -> np.ndarray:
         """The value of a tensor that is known to be constant."""
-        value = self.value(ref)
-        assert value is not None
-        return value
+        assert self.is_constant(ref)
+        return self.constants.value(Place(self.body, ref))
 
     def weight(self, ref: Ref) -> Weight | None:
         return self.constants.weight(self.body, ref)
