@@ -181,6 +181,13 @@ def test_signatures_are_renamed(source, tmp_path):
         port_model(source, tmp_path / "other", signatures={"score": "nope"})
 
 
+@pytest.mark.parametrize("name", ["", "__saved_model_train_op"])
+def test_a_signature_cannot_take_a_name_that_is_empty_or_tensorflows_own(source, tmp_path, name):
+    signatures = {"score": "serving_default", name: "serving_default"}
+    with pytest.raises(ExportError, match="cannot be a signature's name"):
+        port_model(source, tmp_path, signatures=signatures)
+
+
 def test_an_unknown_precision(source, tmp_path):
     with pytest.raises(ExportError, match="'int4' is not a precision"):
         port_model(source, tmp_path, "int4")

@@ -1,13 +1,14 @@
 """Choosing and renaming a SavedModel's signatures."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedBareConcreteFunction, SavedObject
 
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.savedmodel.model import INIT_SIGNATURE, SavedModel
+from export_pipeline.transforms.text import suggestion
 
 
 def select_signatures(model: SavedModel, wanted: Mapping[str, str] | None) -> None:
@@ -18,13 +19,9 @@ def select_signatures(model: SavedModel, wanted: Mapping[str, str] | None) -> No
             f"{model.folder} has no signature, so a server could answer nothing. Save it with "
             "`signatures=`, or load it in a builder that returns the function to serve."
         )
+    if wanted:
+        check_selection(wanted, endpoints, model.folder)
     wanted = wanted or {name: name for name in endpoints}
-    for old in wanted.values():
-        if old not in endpoints:
-            raise ExportError(
-                f"{model.folder} has no signature {old!r}. It has: {', '.join(endpoints)}. "
-                "In `signatures`, each new name maps to an old one."
-            )
     chosen = {new: copy.deepcopy(endpoints[old]) for new, old in wanted.items()}
     every = model.meta_graph.signature_def
     for name in set(every) - {INIT_SIGNATURE}:
@@ -37,6 +34,20 @@ def select_signatures(model: SavedModel, wanted: Mapping[str, str] | None) -> No
         for new, old in wanted.items():
             if old in ids:
                 holder.children.add(local_name=new, node_id=ids[old])
+
+
+def check_selection(wanted: Mapping[str, str], offered: Collection[str], source: object) -> None:
+    """Checks a map from new names to those that `source` offers."""
+    if not wanted:
+        raise ExportError("There is no signature to export. A model needs at least one.")
+    for new, old in wanted.items():
+        if not new or new.startswith("__saved_model"):
+            raise ExportError(f"{new!r} cannot be a signature's name. Choose another.")
+        if old not in offered:
+            raise ExportError(
+                f"{source} has no signature {old!r}. It has: {', '.join(sorted(offered))}. "
+                + suggestion(old, offered, "In `signatures`, each new name maps to an old one.")
+            )
 
 
 def python_functions(model: SavedModel) -> dict[str, SavedBareConcreteFunction]:

@@ -16,7 +16,7 @@ from export_pipeline.transforms.compat.tf_private import (
 )
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.savedmodel.output_names import needs_layers, new_names
-from export_pipeline.transforms.text import suggestion
+from export_pipeline.transforms.savedmodel.signatures import check_selection
 from export_pipeline.transforms.tracing import keras_models, naming
 from export_pipeline.transforms.user_code.functions import users_code
 from export_pipeline.transforms.user_code.recording import recording
@@ -54,7 +54,7 @@ def trace_endpoints(built: Any, signatures: Mapping[str, str] | None) -> dict[st
     offered = _offered(built, choosing=signatures is not None)
     if signatures is None:
         signatures = {name: name for name in offered}
-    check_selection(signatures, offered)
+    check_selection(signatures, offered, "The source")
     traced: dict[str, TracedSignature] = {}
     with recording():
         for new, old in signatures.items():
@@ -77,20 +77,6 @@ def with_output_names(
     if not changed:
         raise needs_layers()
     return traced | changed
-
-
-def check_selection(signatures: Mapping[str, str], offered: Collection[str]) -> None:
-    """Checks a map from new names to the source's."""
-    if not signatures:
-        raise ExportError("There is no signature to export. A model needs at least one.")
-    for new, old in signatures.items():
-        if not new or new.startswith("__saved_model"):
-            raise ExportError(f"{new!r} cannot be a signature's name. Choose another.")
-        if old not in offered:
-            hint = suggestion(old, offered, "Write `new_name: old_name`.")
-            raise ExportError(
-                f"The source has no signature {old!r}, only {', '.join(sorted(offered))}. {hint}"
-            )
 
 
 def concrete_of(function: Any, what: str) -> Any:
