@@ -1,12 +1,12 @@
 """Restoring, blending and averaging: three ways to take values from other checkpoints."""
 
-import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from export_pipeline.transforms.errors import ExportError
+from export_pipeline.transforms.hashing import file_digest
 from export_pipeline.transforms.text import bulleted
 from export_pipeline.transforms.weights.editable import EditableWeights
 from export_pipeline.transforms.weights.matching import Rules, holds_scope, match, refuse_unmatched
@@ -59,10 +59,8 @@ def average(target: Target, others: Sequence[EditableWeights]) -> Record:
     newest, record = matched[-1]
     changes = dict(newest)
     for key, value in newest.items():
-        weight, terms = (
-            editable.weights[key],
-            [values[key] for values, _ in matched if key in values],
-        )
+        weight = editable.weights[key]
+        terms = [values[key] for values, _ in matched if key in values]
         is_averaged = weight.role in ("weight", "slot") or key in editable.needed
         if len(terms) > 1 and is_averaged and value.is_fractional and weight.is_variable:
             if len(shapes := {term.shape for term in terms}) > 1:
@@ -86,8 +84,7 @@ def describe(editable: EditableWeights) -> Record:
 
 
 def describe_file(file: Path) -> Record:
-    with file.open("rb") as stream:
-        return {"path": str(file), "sha256": hashlib.file_digest(stream, "sha256").hexdigest()}
+    return {"path": str(file), "sha256": file_digest(file)}
 
 
 def _narrowed(target: Target) -> Target:
@@ -143,13 +140,9 @@ def _fits(target: Target, key: str, value: Value) -> bool:
 
 
 def _kind(value: Value) -> str:
-    return (
-        "float"
-        if value.dtype.is_floating
-        else "int"
-        if value.dtype.is_integer
-        else value.dtype.name
-    )
+    if value.dtype.is_floating:
+        return "float"
+    return "int" if value.dtype.is_integer else value.dtype.name
 
 
 def _described(value: Value) -> str:

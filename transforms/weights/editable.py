@@ -87,18 +87,15 @@ class EditableWeights:
     def write(self, folder: Path) -> "EditableWeights":
         """Writes the model as it now is, and returns that copy."""
         prefix = folder / (CHECKPOINT if self.model else PREFIX)
-        self.write_checkpoint(prefix)
+        streams = [value.stream(key) for key, value in self.values.items()]
+        if self.checkpoint.object_graph:
+            streams.append(copy_of(self.checkpoint, OBJECT_GRAPH_KEY))
+        write_checkpoint(prefix, streams, "changing weights")
         if self.model:
             write_model(self.model, folder)
             for name, content in self.assets.items():
                 (folder / "assets" / name).write_bytes(content)
         return EditableWeights(folder if self.model else prefix, self.signatures)
-
-    def write_checkpoint(self, prefix: Path) -> None:
-        streams = [value.stream(key) for key, value in self.values.items()]
-        if self.checkpoint.object_graph:
-            streams.append(copy_of(self.checkpoint, OBJECT_GRAPH_KEY))
-        write_checkpoint(prefix, streams, "changing weights")
 
 
 def in_float32(editable: EditableWeights, folder: Path) -> EditableWeights:

@@ -293,8 +293,6 @@ def _near_miss(weight: Weight, others: Sequence[Weight]) -> str:
 
 def _likeness(texts: Sequence[str], others: Sequence[str]) -> float:
     """Compares first paths and names; `Variable` is every unnamed variable's name."""
-    firsts = ({*side[:1], *side[-1:]} - {"Variable"} for side in (texts, others))
-    ours, theirs = firsts
-    return max(
-        (difflib.SequenceMatcher(None, a, b).ratio() for a in ours for b in theirs), default=0
-    )
+    ours, theirs = ({*side[:1], *side[-1:]} - {"Variable"} for side in (texts, others))
+    ratios = (difflib.SequenceMatcher(None, a, b).ratio() for a in ours for b in theirs)
+    return max(ratios, default=0)

@@ -16,6 +16,7 @@ from export_pipeline.transforms.graph.body import Ref
 from export_pipeline.transforms.graph.flow import VARIABLES, Flows
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.state import read_state
+from export_pipeline.transforms.traversal import reachable
 from export_pipeline.transforms.weights.tables import set_value, value_of
 
 _HINTS = ("_output_shapes", "output_shapes", "_input_shapes", "_handle_shapes")
@@ -109,16 +110,11 @@ def _hinted_shapes(model: SavedModel) -> Iterator[Any]:
             yield node.attr["shape"].shape
     for signature in model.signatures.values():
         yield from (output.tensor_shape for output in signature.outputs.values())
-    for function in model.meta_graph.object_graph_def.concrete_functions.values():
-        yield from _spec_shapes(function.output_signature)
+    functions = model.meta_graph.object_graph_def.concrete_functions.values()
+    for value in reachable((function.output_signature for function in functions), _members, id):
+        if value.HasField("tensor_spec_value"):
+            yield value.tensor_spec_value.shape
 
 
-def _spec_shapes(value: Any) -> Iterator[Any]:
-    if value.HasField("tensor_spec_value"):
-        yield value.tensor_spec_value.shape
-    for inner in (
-        *value.dict_value.fields.values(),
-        *value.list_value.values,
-        *value.tuple_value.values,
-    ):
-        yield from _spec_shapes(inner)
+def _members(value: Any) -> list[Any]:
+    return [*value.dict_value.fields.values(), *value.list_value.values, *value.tuple_value.values]

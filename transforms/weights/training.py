@@ -1,7 +1,6 @@
 """Checkpoints to go on training from: writing them, and checking that they read back."""
 
 import contextlib
-import hashlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +19,7 @@ from export_pipeline.transforms.checkpoint.writer import Stream, from_array, wri
 from export_pipeline.transforms.compat import tf_private
 from export_pipeline.transforms.compat.keras_types import is_keras
 from export_pipeline.transforms.errors import ExportError, Refused, brief
+from export_pipeline.transforms.hashing import text_digest
 from export_pipeline.transforms.live import optimizers
 from export_pipeline.transforms.text import bulleted
 from export_pipeline.transforms.weights.editable import PREFIX, EditableWeights
@@ -47,8 +47,7 @@ def digest(built: Any, folder: Path, served: str, stored: dict[str, str] | None)
     if is_keras(built, "Model"):
         with contextlib.suppress(NotImplementedError):
             parts += [repr(built.get_compile_config()), repr(built.get_config())]
-    text = re.sub(r"'shared_object_id': \d+", "", "\n".join(parts))
-    return hashlib.sha256(text.encode()).hexdigest()
+    return text_digest(re.sub(r"'shared_object_id': \d+", "", "\n".join(parts)))
 
 
 def restore_object(built: Any, folder: Path) -> None:
