@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -26,38 +27,31 @@ _Requests = list[tuple[Arrays, Arrays]]
 """The same questions, as put to the old model and to the new."""
 
 
+@dataclass
 class RemapCheck:
-    """Asks the remapped model about kept tokens, and then about a new one.
+    """Asks the remapped model about kept tokens, and then about a new one."""
 
-    `rows` gives, for each number of rows that a remapped variable had, where they went. `places`
-    gives each variable's axis and its first token's row.
-    """
-
-    def __init__(
-        self,
-        before: Path,
-        change: Change,
-        rows: dict[int, np.ndarray],
-        places: dict[str, tuple[int, int]],
-    ) -> None:
-        self._before, self._change, self._rows, self._places = before, change, rows, places
-        kept = [token for token, old in zip(change.new, change.mapping, strict=True) if old >= 0]
-        self._tokens = [kept[n] for n in _spread(len(kept))]
-        self.output_shapes: dict[tuple[str, str], tuple[int, ...]] = {}
-        """By signature and output, a shape that the new model gave."""
-        self._calls: list[Call] = []
-        """The generated requests that tokens were put into."""
+    before: Path
+    change: Change
+    rows: dict[int, np.ndarray]
+    """For each number of rows that a remapped variable had, where they went."""
+    places: dict[str, tuple[int, int]]
+    """Each variable's axis and its first token's row."""
+    output_shapes: dict[tuple[str, str], tuple[int, ...]] = field(default_factory=dict)
+    """By signature and output, a shape that the new model gave."""
+    _calls: list[Call] = field(default_factory=list)
+    """The generated requests that tokens were put into."""
 
     def problem(self, after: Path, signatures: Sequence[str] | None) -> str | None:
         if difference := self._difference(after, signatures):
             return f"kept tokens do not answer as they did ({difference})"
-        if token := stray_token(after, self._change, self._places, self._calls):
+        if token := stray_token(after, self.change, self.places, self._calls):
             return f"the new token {token!r} does not reach its row, as when a graph clips ids"
         return None
 
     def _difference(self, after: Path, signatures: Sequence[str] | None) -> str | None:
         """What `after` answers otherwise, if anything."""
-        with ModelRunner.source(self._before) as old, ModelRunner.source(after) as new:
+        with ModelRunner.source(self.before) as old, ModelRunner.source(after) as new:
             names = {name: name for name in signatures or old.signatures}
             plan = plan_calls(old.model, None, None, names, old.probes, _MOST_CALLS)
             for name, complaint in plan.unchecked.items():
@@ -91,14 +85,16 @@ class RemapCheck:
         return problems[0] if problems else "it takes neither tokens nor their ids"
 
     def _readings(self, requests: list[Arrays], parses: bool) -> Iterator[_Requests]:
-        words = itertools.cycle(_UNKNOWN[:1] + self._tokens[::-1] + _UNKNOWN[1:])
+        kept = np.flatnonzero(self.change.mapping >= 0)
+        tokens = [self.change.new[place] for place in _spread(kept)]
+        words = itertools.cycle(_UNKNOWN[:1] + tokens[::-1] + _UNKNOWN[1:])
         worded = [{n: with_words(x, words, parses) for n, x in r.items()} for r in requests]
         yield [(request, request) for request in worded]
         integers = [name for name, array in requests[0].items() if array.dtype.kind in "iu"]
-        numbers = [int(token) for token in self._tokens if is_integer(token)]
+        numbers = [int(token) for token in tokens if is_integer(token)]
         ids = [(numbers, numbers)] if numbers else []
-        for rows in self._rows.values():
-            new_ids = np.flatnonzero(rows >= 0)[_spread(int((rows >= 0).sum()))][::-1]
+        for rows in self.rows.values():
+            new_ids = _spread(np.flatnonzero(rows >= 0))[::-1]
             ids.append((rows[new_ids].tolist(), new_ids.tolist()))
         groups = [[name] for name in integers] + [integers] * (len(integers) > 1)
         for sides, names in itertools.product(ids, groups):
@@ -130,7 +126,7 @@ class RemapCheck:
         if before.shape == after.shape:
             yield before, after
         for axis, (old_size, new_size) in enumerate(zip(before.shape, after.shape, strict=False)):
-            rows = self._rows.get(old_size)
+            rows = self.rows.get(old_size)
             if rows is not None and len(rows) == new_size:
                 kept = before.take(rows[rows >= 0], axis), after.compress(rows >= 0, axis)
                 yield kept
@@ -151,13 +147,13 @@ class RemapCheck:
             return True
         # A token that is picked may now be a new one, and cannot be one that was dropped.
         if before.dtype == object:
-            moved = {token.encode() for token in set(self._change.old) ^ set(self._change.new)}
+            moved = {token.encode() for token in set(self.change.old) ^ set(self.change.new)}
             return all(
                 a == b or a in moved or b in moved
                 for a, b in zip(before.flat, after.flat, strict=True)
             )
         return before.dtype.kind in "iu" and any(
-            _same_ids(before, after, r) for r in self._rows.values()
+            _same_ids(before, after, r) for r in self.rows.values()
         )
 
 
@@ -167,5 +163,6 @@ def _same_ids(before: np.ndarray, after: np.ndarray, rows: np.ndarray) -> bool:
     return bool(((rows[after] == before) | (rows[after] < 0) | ~np.isin(before, rows)).all())
 
 
-def _spread(count: int) -> np.ndarray:
-    return np.unique(np.linspace(0, count - 1, min(count, _MOST_TOKENS)).astype(int))
+def _spread(places: np.ndarray) -> np.ndarray:
+    count = len(places)
+    return places[np.unique(np.linspace(0, count - 1, min(count, _MOST_TOKENS)).astype(int))]

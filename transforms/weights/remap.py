@@ -191,17 +191,15 @@ def _with_new_graph(
             return written
         problems.append(checker.problem(folder, editable.signatures))
         if not problems[-1]:
-            return _with_output_sizes(written, editable.path, checker)
+            return _with_output_sizes(written, checker)
         shutil.rmtree(folder)
     raise Refused(f"After the remap, {problems[0]}. {_WITH_CODE}")
 
 
-def _with_output_sizes(
-    written: EditableWeights, before: Path, checker: RemapCheck
-) -> EditableWeights:
+def _with_output_sizes(written: EditableWeights, checker: RemapCheck) -> EditableWeights:
     """Signatures state again each size that they stated before."""
     assert written.model
-    old, new = SavedModel(before).signatures, written.model.signatures
+    old, new = SavedModel(checker.before).signatures, written.model.signatures
     for (signature, output), shape in checker.output_shapes.items():
         if output in old[signature].outputs:
             was, now = (side[signature].outputs[output].tensor_shape.dim for side in (old, new))
