@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from export_pipeline.transforms.compat.keras_types import is_keras
+from export_pipeline.transforms.compat.keras_types import input_structure, is_keras
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.text import listing
 
@@ -92,7 +92,7 @@ class LiveModel:
         if not isinstance(inputs, Mapping) or not self.specs:
             return inputs
         model = self._function
-        structure = getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", None))
+        structure = input_structure(model)
         if isinstance(structure, Mapping):
             return _selected(inputs, structure.keys())
         values = list(_selected(inputs, getattr(model, "input_names", None) or self.specs).values())

@@ -142,7 +142,7 @@ class _Trainer:
         self._is_keras = is_keras(model, "Layer")
         with tf.GradientTape() as tape:
             outputs = self._call(example[0], training=False)
-        self._objective = Objective(training.loss, training.from_logits, outputs)
+        self.objective = Objective(training.loss, training.from_logits, outputs)
         trainable = getattr(model, "trainable_variables", None) if self._is_keras else None
         self._variables = list(training.variables or trainable or tape.watched_variables())
         if not self._variables:
@@ -173,14 +173,12 @@ class _Trainer:
             variable.assign(value)
 
     def figures(self, batches: list[Batch]) -> dict[str, Any]:
-        return classification_figures([self.classes(y, self._call(x, False)) for x, y in batches])
-
-    def classes(self, labels: Any, outputs: Any) -> np.ndarray:
-        return self._objective.classes(labels, outputs)
+        classes = (self.objective.classes(y, self._call(x, False)) for x, y in batches)
+        return classification_figures(classes)
 
     def loss(self, inputs: Any, labels: Any) -> tuple[tf.Tensor, Any]:
         outputs = self._call(inputs, training=True)
-        terms = [self._objective(labels, outputs), *(self._model.losses if self._is_keras else ())]
+        terms = [self.objective(labels, outputs), *(self._model.losses if self._is_keras else ())]
         if self._l2:
             terms += [
                 self._l2 * tf.reduce_sum(tf.square(tf.cast(v, tf.float32))) for v in self._variables
@@ -234,7 +232,7 @@ def _train(
         assert batch
         loss, outputs, gradients = trainer.gradients(*batch)
         losses.append(_finite(loss, step))
-        recent.append(trainer.classes(batch[1], outputs))
+        recent.append(trainer.objective.classes(batch[1], outputs))
         summaries.write(step, {"loss": losses[-1]})
         if step >= len(first):
             mean = statistics.fmean(losses[-len(first) :])

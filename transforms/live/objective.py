@@ -27,9 +27,8 @@ class Objective:
                 "sparse_categorical_crossentropy and so on."
             ) from error
         # A function of the user's own gets the outputs as they come.
-        self._takes_one = not callable(self._loss) or getattr(
-            self._loss, "__module__", ""
-        ).startswith(("keras.", "tf_keras."))
+        module = getattr(self._loss, "__module__", "")
+        self._takes_one = not callable(self._loss) or module.startswith(("keras.", "tf_keras."))
         outputs = self._sole(outputs)
         kind = getattr(self._loss, "__name__", type(self._loss).__name__).lower()
         self._is_sparse, self._is_binary = "sparse" in kind, "binary" in kind

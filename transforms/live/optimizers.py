@@ -1,5 +1,6 @@
 """One view of an optimizer's state: Keras 3, Keras 2, legacy or TF1, loss-scaled or not."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -100,9 +101,7 @@ def slots_of(optimizer: Any, variable: Any) -> dict[str, Any]:
     """The optimizer's slots for one variable, under the names of `transforms.slots`."""
     optimizer = unwrapped(optimizer)
     if _is_legacy(optimizer):
-        found = {
-            name: _legacy_slot(optimizer, variable, name) for name in optimizer.get_slot_names()
-        }
+        found = _legacy_slots(optimizer, variable)
     else:
         found = _listed_slots(optimizer, variable)
     if type(optimizer).__name__ == "RMSprop" and "_momentums" in found:
@@ -128,11 +127,12 @@ def _is_legacy(optimizer: Any) -> bool:
     return hasattr(optimizer, "_create_slots")
 
 
-def _legacy_slot(optimizer: Any, variable: Any, name: str) -> Any:
-    try:
-        return optimizer.get_slot(variable, name)
-    except KeyError:
-        return None
+def _legacy_slots(optimizer: Any, variable: Any) -> dict[str, Any]:
+    found = {}
+    for name in optimizer.get_slot_names():
+        with contextlib.suppress(KeyError):
+            found[name] = optimizer.get_slot(variable, name)
+    return found
 
 
 def _listed_slots(optimizer: Any, variable: Any) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from export_pipeline.transforms.compat.keras_types import is_keras
+from export_pipeline.transforms.compat.keras_types import is_keras, library_of
 from export_pipeline.transforms.errors import ExportError, brief
 from export_pipeline.transforms.live import optimizers
 from export_pipeline.transforms.live.compare import from_library
@@ -42,7 +41,7 @@ def switch_precision(keras_model: Any, policy: Any) -> Any:
         raise ExportError(f"Expected a Keras model, and got a {type(keras_model).__name__}.")
     layers, pinned = all_layers(keras_model), pinned_layers(keras_model)
     wanted = _policies(keras_model, name, pinned)
-    with _global_policy(_library(keras_model), name):
+    with _global_policy(library_of(keras_model), name):
         copy = _rebuilt(keras_model, wanted)
         for layer, new, new_policy in zip(layers, all_layers(copy), wanted, strict=True):
             # Layers that are made in code, not from a config, took the global policy.
@@ -95,13 +94,9 @@ def policy_of(model: Any) -> str:
 
 def load_like(model: Any, path: Path, with_optimizer: bool) -> Any:
     """Loads a `.keras` file that this process wrote from `model` or from a copy of it."""
-    return _library(model).models.load_model(
+    return library_of(model).models.load_model(
         str(path), custom_objects=_custom_objects(model), compile=with_optimizer, safe_mode=False
     )
-
-
-def _library(model: Any) -> ModuleType:
-    return keras if isinstance(model, keras.Layer) else sys.modules["tf_keras"]
 
 
 def _policy(layer: Any) -> str:
@@ -240,7 +235,7 @@ def _compile_arguments(model: Any) -> dict[str, Any]:
 
 
 def _compile_like(model: Any, copy: Any, policy: str) -> None:
-    library, inner = _library(model), optimizers.unwrapped(model.optimizer)
+    library, inner = library_of(model), optimizers.unwrapped(model.optimizer)
     with library.utils.custom_object_scope(_custom_objects(model)):
         optimizer = type(inner).from_config(inner.get_config())
         arguments = tf.nest.map_structure(

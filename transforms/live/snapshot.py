@@ -9,7 +9,7 @@ import tensorflow as tf
 from export_pipeline.transforms.compat import tf_private
 from export_pipeline.transforms.compat.owners import owner_of
 
-_MUTABLE_TABLES = (tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable)
+MUTABLE_TABLES = (tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable)
 
 
 @contextlib.contextmanager
@@ -19,7 +19,7 @@ def preserving(objects: Iterable[Any]) -> Iterator[None]:
         for item in objects:
             if isinstance(item, tf.Variable):
                 undo.callback(item.assign, item.read_value())
-            elif isinstance(item, _MUTABLE_TABLES):
+            elif isinstance(item, MUTABLE_TABLES):
                 keys, values = item.export()
                 entries = {"table_handle": item.resource_handle, "keys": keys, "values": values}
                 undo.callback(tf.raw_ops.LookupTableImportV2, **entries)

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from export_pipeline.transforms.checkpoint.patterns import names_any
 from export_pipeline.transforms.compat.keras_types import is_keras
@@ -13,9 +12,9 @@ from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.live import optimizers
 from export_pipeline.transforms.live.blend import Pair, check_fit, value_for
 from export_pipeline.transforms.live.compare import paired_leaves
+from export_pipeline.transforms.live.snapshot import MUTABLE_TABLES
 
-_TABLES = (tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable)
-_STATE = (*optimizers.VARIABLES, *_TABLES)
+_STATE = (*optimizers.VARIABLES, *MUTABLE_TABLES)
 
 
 def transfer_weights(
@@ -42,11 +41,11 @@ def transfer_weights(
     check_optimizers(optimizer, new_optimizer)
     if getattr(model, "built", False) and not getattr(new_model, "built", True):
         raise ExportError("new_model has no weights yet. Build or call it first.")
-    leaves = paired_leaves(model, new_model, (tf.Variable, keras.random.SeedGenerator, *_TABLES))
+    leaves = paired_leaves(model, new_model, (*_STATE, keras.random.SeedGenerator))
     pairs = [(path, _state(old), _state(new)) for path, old, new in leaves]
     kept = _without(pairs, ignore_weights)
-    tables = [pair for pair in kept if isinstance(pair[1], _TABLES)]
-    wanted = [pair for pair in kept if not isinstance(pair[1], _TABLES)]
+    tables = [pair for pair in kept if isinstance(pair[1], MUTABLE_TABLES)]
+    wanted = [pair for pair in kept if not isinstance(pair[1], MUTABLE_TABLES)]
     check_fit(wanted)
     _check_tables(tables)
     if optimizer is not None:
