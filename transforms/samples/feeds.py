@@ -298,9 +298,7 @@ def _shapes(row: Fitted) -> tuple[Any, ...]:
 
 def _shaped(array: NDArray[Any], spec: InputSpec) -> tuple[NDArray[Any], bool]:
     """`array` as one row of the input, or else as all of it; and whether it is the latter."""
-    if spec.shape is None:
-        return array, False
-    if len(spec.shape) == 1 and not array.ndim:
+    if spec.shape is None or (len(spec.shape) == 1 and not array.ndim):
         return array, False
     if spec.shape == ():
         return cells.reshaped(array, ()), True

@@ -19,8 +19,8 @@ from export_pipeline.transforms.samples.table import (
     Row,
     Table,
     find_column,
+    first_bytes,
     numbered_lines,
-    open_bytes,
 )
 
 _BINARY_SUFFIXES = (".npz", ".npy", ".parquet", ".tfrecord", ".tfrecords")
@@ -48,8 +48,7 @@ def open_table(path: str | Path, wanted: Sequence[str] = (), encoding: str | Non
 
 
 def _open_file(path: Path, wanted: Sequence[str], encoding: str | None) -> Table:
-    with open_bytes(path, packed=False) as stream:
-        start = stream.read(64)
+    start = first_bytes(path, packed=False)
     if starts_a_record(start):
         return RecordTable(path, packed=False)
     if start.startswith((b"PK\x03\x04", b"PK\x05\x06", b"\x93NUMPY")):
@@ -59,8 +58,7 @@ def _open_file(path: Path, wanted: Sequence[str], encoding: str | None) -> Table
 
         return ParquetTable(path)
     refuse_lfs_pointer(path)
-    with open_bytes(path) as stream:
-        start = stream.read(64)
+    start = first_bytes(path)
     if starts_a_record(start):
         return RecordTable(path, packed=True)
     if not start:

@@ -14,6 +14,7 @@ from export_pipeline.transforms.samples.table import (
     Row,
     Table,
     find_column,
+    first_bytes,
     open_bytes,
 )
 from export_pipeline.transforms.text import listing, suggestion
@@ -26,8 +27,7 @@ _START = re.compile(rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|BM....\0\0\0\0", re.DO
 def are_images(files: Sequence[Path]) -> bool:
     if any(file.suffix.lower() in _SUFFIXES for file in files):
         return True
-    with open_bytes(files[0], packed=False) as stream:
-        return bool(_START.match(stream.read(16)))
+    return bool(_START.match(first_bytes(files[0], packed=False)))
 
 
 class ImageTable(Table):
@@ -35,25 +35,22 @@ class ImageTable(Table):
 
     unit = "image"
     columns = (IMAGE, FOLDER, FILE)
+    location: SampleFiles
 
     def __init__(self, location: SampleFiles) -> None:
-        super().__init__(Path(location))
-        self._location, self.files = location, location.files
+        super().__init__(location)
+        self.files = location.files
         shared = Path(os.path.commonpath([file.absolute().parent for file in self.files]))
         self._root = self.path.absolute() if self.path.is_dir() else shared
         paths = (file.absolute().relative_to(shared) for file in self.files)
         folders = [path.parts[0] if path.parts[1:] else None for path in paths]
         self.folders = folders if any(folders) else [shared.name] * len(folders)
 
-    @property
-    def location(self) -> SampleFiles:
-        return self._location
-
     @cached_property
     def classes(self) -> dict[str, int]:
         """Each folder's number: its place in `class_names`, its own name, or its sorted place."""
         folders = sorted(set(filter(None, self.folders)))
-        file = self._location.class_names
+        file = self.location.class_names
         names = read_class_names(file) if file else []
         listed = {folder: find_column(folder, names) for folder in folders}
         if all(listed.values()):
@@ -68,7 +65,7 @@ class ImageTable(Table):
 
     def check_classes(self, scores: Collection[int]) -> None:
         """A class without a folder shifts those sorted after it. `scores` are outputs' widths."""
-        is_by_place = not self._location.class_names and not all(map(str.isdecimal, self.classes))
+        is_by_place = not self.location.class_names and not all(map(str.isdecimal, self.classes))
         if is_by_place and min(scores, default=0) > len(self.classes):
             raise ExportError(
                 f"The model gives {min(scores)} scores, and {self.path} has images only in "

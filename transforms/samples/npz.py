@@ -55,7 +55,7 @@ class NpzTable(Table):
         super().__init__(path)
         self._members: dict[str, zipfile.ZipInfo] = {}
         if zipped:
-            with self._explaining(), zipfile.ZipFile(path) as archive:
+            with self.explaining(*_DAMAGE), zipfile.ZipFile(path) as archive:
                 members = archive.infolist()
             refuse_bomb(path, sum(member.file_size for member in members), path.stat().st_size)
             arrays = [member for member in members if member.filename.endswith(".npy")]
@@ -103,7 +103,7 @@ class NpzTable(Table):
 
     @contextlib.contextmanager
     def _open(self, columns: Sequence[str]) -> Iterator[dict[str, _Array]]:
-        with self._explaining(), contextlib.ExitStack() as stack:
+        with self.explaining(*_DAMAGE), contextlib.ExitStack() as stack:
             if not self._members:
                 stream = stack.enter_context(self.path.open("rb"))
                 yield {UNNAMED: self._header(UNNAMED, stream, self.path.stat().st_size)}
@@ -135,12 +135,3 @@ class NpzTable(Table):
         if array.shape and array.shape[0] and not array.size(array.shape[1:]):
             raise ExportError(f"{self.path}: the rows of {name!r} are empty: {array.shape}.")
         return array
-
-    @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except ExportError:
-            raise
-        except _DAMAGE as error:
-            raise self.damaged(error) from error

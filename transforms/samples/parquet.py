@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from export_pipeline.transforms.samples.table import Row, Table, refuse_bomb
 
 _BATCH_BYTES = 1 << 20
+_DAMAGE = (pa.ArrowException, OSError, UnicodeError)
 
 
 class ParquetTable(Table):
@@ -33,14 +34,8 @@ class ParquetTable(Table):
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[pq.ParquetFile]:
-        try:
-            # An open file, because Arrow takes some paths for the addresses of buckets.
-            with self.path.open("rb") as stream:
-                yield pq.ParquetFile(
-                    stream,
-                    buffer_size=_BATCH_BYTES,
-                    pre_buffer=False,
-                    page_checksum_verification=True,
-                )
-        except (pa.ArrowException, OSError, UnicodeError) as error:
-            raise self.damaged(error) from error
+        # An open file, because Arrow takes some paths for the addresses of buckets.
+        with self.explaining(*_DAMAGE), self.path.open("rb") as stream:
+            yield pq.ParquetFile(
+                stream, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
+            )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.samples.files import SampleFiles
-from export_pipeline.transforms.samples.table import Row, Table, open_bytes
+from export_pipeline.transforms.samples.table import Row, Table, first_bytes
 from export_pipeline.transforms.text import listing
 
 
@@ -14,18 +14,14 @@ class ShardTable(Table):
     """Rows are numbered on from one shard to the next, and `place` leads back to the shard."""
 
     def __init__(self, location: SampleFiles, open_shard: Callable[[Path], Table]) -> None:
-        super().__init__(Path(location))
-        self._location, self._open = location, open_shard
+        super().__init__(location)
+        self._files, self._open = location.files, open_shard
         if not (first := next(self._shards(), None)):
             raise self.no_rows()
         self._first, self.columns, self.notations = first, first.columns, first.notations
         self.encoding, self.unit = first.encoding, first.unit
         self.rows_name_columns, self.omits_missing = first.rows_name_columns, first.omits_missing
         self._starts: dict[int, Path] = {0: first.path}
-
-    @property
-    def location(self) -> SampleFiles:
-        return self._location
 
     @property
     def first(self) -> Table:
@@ -46,11 +42,7 @@ class ShardTable(Table):
 
     def _shards(self) -> Iterator[Table]:
         """A writer that had nothing to write still leaves its shard."""
-        for file in self._location.files:
-            with open_bytes(file) as stream:
-                is_empty = not stream.read(1)
-            if not is_empty:
-                yield self._open(file)
+        return map(self._open, filter(first_bytes, self._files))
 
     def _refuse_unlike(self, shard: Table, columns: Sequence[str]) -> None:
         first, lacking = self._first, [name for name in columns if name not in shard.columns]

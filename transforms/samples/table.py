@@ -50,15 +50,12 @@ class Table(abc.ABC):
     omits_missing = False
     """Whether leaving a column out of a row is this format's way to say that it is missing."""
 
-    def __init__(self, path: Path, encoding: str | None = None) -> None:
-        self.path, self.encoding = path, encoding
+    def __init__(self, location: str | Path, encoding: str | None = None) -> None:
+        self.location = location
+        """What opens it again."""
+        self.path, self.encoding = Path(location), encoding
         self.notations: dict[str, Notation] = {}
         """How each column writes its numbers, in a format whose values are all text."""
-
-    @property
-    def location(self) -> str | Path:
-        """What opens it again."""
-        return self.path
 
     @property
     def first(self) -> "Table":
@@ -83,8 +80,16 @@ class Table(abc.ABC):
     def error(self, line: int, problem: object) -> ExportError:
         return ExportError(f"{self.place(line)}: {problem}.")
 
-    def damaged(self, error: Exception) -> ExportError:
-        return ExportError(f"{self.path} is damaged or cut short ({error}). Save it again.")
+    @contextlib.contextmanager
+    def explaining(self, *damage: type[Exception]) -> Iterator[None]:
+        """Words the errors by which a library tells of a damaged file."""
+        try:
+            yield
+        except ExportError:
+            raise
+        except damage as error:
+            message = f"{self.path} is damaged or cut short ({error}). Save it again."
+            raise ExportError(message) from error
 
     def no_rows(self) -> ExportError:
         return ExportError(f"{self.path} is empty: it has no rows. Give a file with at least one.")
@@ -211,6 +216,12 @@ def open_bytes(path: Path, packed: bool = True) -> Iterator[BinaryIO]:
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
         raise ExportError(f"{path} cannot be read: {cause}.") from error
+
+
+def first_bytes(path: Path, packed: bool = True) -> bytes:
+    """Enough to tell the formats apart."""
+    with open_bytes(path, packed) as stream:
+        return stream.read(64)
 
 
 def text_pieces(path: Path, encoding: str | None) -> Iterator[str]:
