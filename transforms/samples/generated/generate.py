@@ -10,7 +10,7 @@ import operator
 import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from export_pipeline.transforms.runtime.loaders import LoaderError, TimedOut
 from export_pipeline.transforms.samples.generated import draws, examples
 from export_pipeline.transforms.samples.generated.draws import Draw, Shape
-from export_pipeline.transforms.samples.generated.layouts import Layout, Sizes, layouts
+from export_pipeline.transforms.samples.generated.layouts import Layout, layouts
 from export_pipeline.transforms.samples.generated.usage import InputUsage, InputUsages
 from export_pipeline.transforms.samples.generated.vocabulary import Vocabularies
 from export_pipeline.transforms.samples.records import serialized_example
@@ -50,11 +50,23 @@ class Recipe:
     """None for batches of several sizes."""
     length: int
     rank: int
-    rungs: Mapping[Slot, int]
+    rungs: Mapping[Slot, int] = field(default_factory=dict)
     """For each slot, which draw of its ladder to use."""
     size: int = 1
     offset: int = 0
     """Amounts, as against ids and masks, are multiplied by `size` and moved by this."""
+
+    def values_in(self, batch: int) -> int:
+        shapes, _ = self.layout.arrange(batch, self.length, self.rank)
+        return sum(map(math.prod, shapes.values()))
+
+    def batches(self) -> list[int]:
+        row = self.values_in(1)
+        if self.batch or row == self.values_in(2):
+            return [self.batch or 1] * _CALLS_OF_A_FIXED_SIZE
+        # Small inputs get over 100 rows, so that one unlucky row leaves an agreement above 0.99.
+        rows = min(max(_VALUES_IN_A_BATCH // max(row, 1), 2), 32)
+        return [rows, 1, 2 * rows, rows]
 
 
 @dataclass(frozen=True)
@@ -69,7 +81,7 @@ class Requests:
 
     def shifted(self) -> Iterator[tuple[str, Arrays]]:
         """A few rows at each of several sizes and offsets, if the inputs hold any amounts."""
-        rows = itertools.accumulate(self.maker.batches(self.recipe))
+        rows = itertools.accumulate(self.recipe.batches())
         calls = 1 + sum(so_far < _FEWEST_SHIFTED_ROWS for so_far in rows)
         for shift, (size, offset) in _SHIFTS.items() if self.maker.amounts else ():
             requests = self.maker.requests(replace(self.recipe, size=size, offset=offset))
@@ -117,29 +129,15 @@ class _Maker:
         """Equal for recipes that differ only in sizes that this signature does not use."""
         features = (p.feature for parsed in self._features.values() for p in parsed.values())
         length = recipe.length if any(feature.shape is None for feature in features) else 0
-        shapes, indices = recipe.layout.arrange(
-            Sizes(recipe.batch or 5, recipe.length, recipe.rank)
-        )
+        shapes, indices = recipe.layout.arrange(recipe.batch or 5, recipe.length, recipe.rank)
         return length, tuple(shapes.items()), tuple(indices), recipe.batch is None
 
     def requests(self, recipe: Recipe) -> Iterator[Arrays]:
-        for number, batch in enumerate(self.batches(recipe)):
-            shapes, indices = recipe.layout.arrange(Sizes(batch, recipe.length, recipe.rank))
+        for number, batch in enumerate(recipe.batches()):
+            shapes, indices = recipe.layout.arrange(batch, recipe.length, recipe.rank)
             arrays = {name: self._values(recipe, name, s, number) for name, s in shapes.items()}
             arrays |= indices
             yield {name: as_array(arrays[name], e.dtype) for name, e in self.inputs.items()}
-
-    def values_in(self, recipe: Recipe, batch: int) -> int:
-        shapes, _ = recipe.layout.arrange(Sizes(batch, recipe.length, recipe.rank))
-        return sum(map(math.prod, shapes.values()))
-
-    def batches(self, recipe: Recipe) -> list[int]:
-        row = self.values_in(recipe, 1)
-        if recipe.batch or row == self.values_in(recipe, 2):
-            return [recipe.batch or 1] * _CALLS_OF_A_FIXED_SIZE
-        # Small inputs get over 100 rows, so that one unlucky row leaves an agreement above 0.99.
-        rows = min(max(_VALUES_IN_A_BATCH // max(row, 1), 2), 32)
-        return [rows, 1, 2 * rows, rows]
 
     def _values(self, recipe: Recipe, name: str, shape: Shape, number: int) -> NDArray[Any]:
         if not self._features[name]:
@@ -212,13 +210,11 @@ class _Search:
         # Every axis leaves its first choice before any is exhausted.
         points = sorted(itertools.product(*(range(len(axis)) for axis in axes)), key=sum)
         choices = (map(operator.getitem, axes, point) for point in points)
-        pending = [
-            Recipe(layout, batch, length, rank, {}) for layout, batch, length, rank in choices
-        ]
+        pending = list(itertools.starmap(Recipe, choices))
         tried, hinted = set(), set[int]()
         while pending:
             recipe = pending.pop(0)
-            if self._maker.values_in(recipe, recipe.batch or 2) > _MOST_VALUES:
+            if recipe.values_in(recipe.batch or 2) > _MOST_VALUES:
                 continue
             if (form := self._maker.form(recipe)) in tried:
                 continue

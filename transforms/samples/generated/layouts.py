@@ -3,22 +3,13 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
 from export_pipeline.transforms.samples.generated.draws import Shape
-from export_pipeline.transforms.savedmodel.endpoints import Endpoint
-
-
-class Sizes(NamedTuple):
-    """What to put where a signature leaves the shape open."""
-
-    batch: int
-    length: int
-    rank: int
+from export_pipeline.transforms.savedmodel.endpoints import Arrays, Endpoint
 
 
 class Sparse(NamedTuple):
@@ -41,22 +32,25 @@ class Layout:
     sparse: list[Sparse] = field(default_factory=list)
     ragged: list[Ragged] = field(default_factory=list)
 
-    def arrange(self, sizes: Sizes) -> tuple[dict[str, Shape], dict[str, NDArray[Any]]]:
-        """The shape of each input that holds values, and the whole of each that holds indices."""
-        shapes = {name: _shape(endpoint, sizes) for name, endpoint in self.inputs.items()}
-        indices: dict[str, NDArray[Any]] = {}
+    def arrange(self, batch: int, length: int, rank: int) -> tuple[dict[str, Shape], Arrays]:
+        """The shape of each input that holds values, and the whole of each that holds indices.
+
+        The arguments are what to put where a signature leaves the shape open.
+        """
+        shapes = {name: _shape(one, batch, length, rank) for name, one in self.inputs.items()}
+        indices: Arrays = {}
         for sparse in self.sparse:
-            dense = (sizes.batch, *[sizes.length] * (sparse.rank - 1))
+            dense = (batch, *[length] * (sparse.rank - 1))
             indices[sparse.indices] = np.argwhere(np.ones(dense, bool))
             indices[sparse.dense_shape] = np.array(dense)
             shapes[sparse.values] = (len(indices[sparse.indices]),)
         for ragged in self.ragged:
-            rows = sizes.batch
+            rows = batch
             for name in ragged.row_splits:
                 if (shape := self.inputs[name].shape) and shape[0]:
                     rows = shape[0] - 1
-                indices[name] = np.arange(rows + 1) * sizes.length
-                rows *= sizes.length
+                indices[name] = np.arange(rows + 1) * length
+                rows *= length
             shapes[ragged.values] = (rows, *shapes[ragged.values][1:])
         return {name: shape for name, shape in shapes.items() if name not in indices}, indices
 
@@ -73,11 +67,10 @@ def layouts(inputs: Mapping[str, Endpoint]) -> list[Layout]:
     return [Layout(inputs, sparse, numbered), plain] if numbered and not named else [plain]
 
 
-def _shape(endpoint: Endpoint, sizes: Sizes) -> Shape:
-    shape = (None,) * sizes.rank if endpoint.shape is None else endpoint.shape
+def _shape(endpoint: Endpoint, batch: int, length: int, rank: int) -> Shape:
+    shape = (None,) * rank if endpoint.shape is None else endpoint.shape
     return tuple(
-        size if size is not None else sizes.length if axis else sizes.batch
-        for axis, size in enumerate(shape)
+        size if size is not None else length if axis else batch for axis, size in enumerate(shape)
     )
 
 
