@@ -206,3 +206,12 @@ def test_no_row_is_parsed_of_a_file_that_expands_too_far(tmp_path, monkeypatch, 
     file = saved(tmp_path, "a.csv.gz", compress(b"x\n" + b"1\n" * (3 << 20)))
     with pytest.raises(ExportError, match="expands from"):
         next(table.numbered_lines(file, None))
+
+
+@pytest.mark.parametrize("row", [(), (2,)], ids=["scalar", "vector"])
+def test_a_stored_float_that_may_have_lost_digits_is_no_id(tmp_path, row):
+    ids = {"x": spec("i8", None, *row)}
+    exact, rounded = (np.full((1, *row), float(n)) for n in (2**53 - 1, 2**53 + 1))
+
+    assert np.ravel(read(npz(tmp_path, x=exact), ids)["x"])[0] == 2**53 - 1
+    assert "lost digits" in refusal(npz(tmp_path, x=rounded), ids)

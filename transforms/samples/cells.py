@@ -19,6 +19,7 @@ _TRUTHS = {"true": True, "false": False, "yes": True, "no": False}
 _PLAIN = Notation()
 _FLOAT_DIGITS_END = 2**53
 """From here on, neighbouring whole numbers are the same float64."""
+_LOST_DIGITS = "may have lost digits as a float. Save it as an integer"
 
 
 def is_missing(value: Any, dtype: np.dtype[Any], notation: Notation | None) -> bool:
@@ -54,9 +55,7 @@ def scalar(value: Any, dtype: np.dtype[Any], notation: Notation | None) -> Any:
         if not low <= number <= high or number != int(number):
             raise BadValue(f"{_shown(value)} does not fit {dtype}")
         if isinstance(number, float) and abs(number) >= _FLOAT_DIGITS_END:
-            raise BadValue(
-                f"{_shown(value)} may have lost digits as a float. Save it as an integer"
-            )
+            raise BadValue(f"{_shown(value)} {_LOST_DIGITS}")
         return int(number)
     if isinstance(number, int) and number.bit_length() > 1000:
         raise BadValue(f"the number is too large for {dtype}")
@@ -123,6 +122,9 @@ def cast(given: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
         lost = result != given if dtype.kind in "iub" else np.isfinite(given) & ~np.isfinite(result)
     if lost.any():
         raise BadValue(f"{given[lost].flat[0]} does not fit {dtype_text(dtype)}")
+    if given.dtype.kind == "f" and dtype.kind in "iu":
+        for large in given[np.abs(given) >= np.float64(_FLOAT_DIGITS_END)]:
+            raise BadValue(f"{large} {_LOST_DIGITS}")
     return result
 
 
