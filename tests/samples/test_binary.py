@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.samples import table
+from export_pipeline.transforms.samples.calls import call_of
 from export_pipeline.transforms.samples.feeds import read_batches
 from export_pipeline.transforms.samples.specs import Feature, NamesMismatch
 from tests.samples.support import read, refusal, saved, spec
@@ -215,3 +216,19 @@ def test_a_stored_float_that_may_have_lost_digits_is_no_id(tmp_path, row):
 
     assert np.ravel(read(npz(tmp_path, x=exact), ids)["x"])[0] == 2**53 - 1
     assert "lost digits" in refusal(npz(tmp_path, x=rounded), ids)
+
+
+@pytest.mark.parametrize(
+    ("shape", "x", "padding"),
+    [
+        ((3, 2), [[1, 2], [3, 4]], 1),
+        ((3, 2), [[1, 2], [3, np.nan]], 1),
+        ((None,), [[5, 5, 5]], 0),
+    ],
+    ids=["filled up", "filled up with a gap", "one row of equal values"],
+)
+def test_only_the_copies_that_fill_a_batch_are_padding(tmp_path, shape, x, padding):
+    (batch,) = read_batches(npz(tmp_path, x=x), {"x": spec("f4", *shape)})
+    call = call_of("serve", batch, "a.npz")
+
+    assert len(call.without_padding(call.inputs["x"])) == 3 - padding

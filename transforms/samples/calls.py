@@ -4,10 +4,8 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.runtime.call import Call
@@ -229,15 +227,8 @@ def call_of(signature: str, batch: Batch, file: str | Path) -> Call:
     if not batch.lines:
         return Call(signature, batch.inputs, batch.labels, _rows_in(batch.inputs), origin=str(file))
     rows, first, last = len(batch.lines), batch.lines[0], batch.lines[-1]
-    # One line that holds a whole input has no padding, whatever that input's length.
-    padding = _rows_in(batch.inputs) - rows
-    is_padded = padding > 0 and all(_repeats_last(a, rows) for a in batch.inputs.values())
     origin = f"{file}, rows {first} to {last}" if rows > 1 else f"{file}, row {first}"
-    return Call(signature, batch.inputs, batch.labels, rows, padding if is_padded else 0, origin)
-
-
-def _repeats_last(array: NDArray[Any], rows: int) -> bool:
-    return bool(array.ndim and (array[rows:] == array[rows - 1 : rows]).all())
+    return Call(signature, batch.inputs, batch.labels, rows, batch.padding, origin)
 
 
 def _rows_in(inputs: Arrays) -> int:

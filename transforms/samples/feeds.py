@@ -289,7 +289,9 @@ class Feeder:
             filler = [rows[-1]] * (((spec.shape and spec.shape[0]) or size) - len(rows))
             inputs[name] = np.stack([row.arrays[name] for row in (*rows, *filler)])
         labels = _labels([row.label for row in rows]) if self._label else None
-        return Batch(inputs, labels, tuple(row.line for row in rows))
+        # A whole input's first axis may be the batch's, and then no row is a mere copy.
+        padding = 0 if any(inputs[name].ndim for name in first.complete) else size - len(rows)
+        return Batch(inputs, labels, tuple(row.line for row in rows), padding)
 
 
 def _shapes(row: Fitted) -> tuple[Any, ...]:

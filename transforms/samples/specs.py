@@ -40,6 +40,8 @@ class Batch:
     inputs: dict[str, NDArray[Any]]
     labels: NDArray[Any] | None
     lines: tuple[int, ...]
+    padding: int = 0
+    """How many more rows only fill a fixed batch."""
 
 
 class NamesMismatch(ExportError):
