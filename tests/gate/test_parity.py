@@ -88,6 +88,17 @@ def test_accuracy():
         assert_parity(lambda x: x, lambda x: x + 4, samples, max_accuracy_drop=0.1, **loose)
 
 
+def test_accuracy_on_a_file_that_does_not_fill_the_last_batch(tmp_path):
+    labels = np.array([0, 1, 2, 0, 1, 2])
+    samples = save_samples(tmp_path / "a.npz", x=np.eye(3, dtype="f4")[labels], y=labels)
+    loose = {"max_error": 9, "min_agreement": 0, "label": "y", "max_accuracy_drop": 0}
+    source = tf.function(lambda x: x, input_signature=[tf.TensorSpec([4, 3])])
+
+    assert_parity(source, source, samples, **loose)
+    with pytest.raises(AssertionError, match=r"from 1\.0000 to 0\.6667"):
+        assert_parity(source, lambda x: x * [1, 1, -1], samples, **loose)
+
+
 def test_a_function_that_writes_to_its_input_is_not_compared_with_itself():
     def in_place(x):
         x *= 2

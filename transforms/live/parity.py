@@ -58,9 +58,9 @@ def assert_parity(
         raise ValueError("max_accuracy_drop needs a label.")
     models = LiveModel(source), LiveModel(target)
     calls, wanted, got = [], [], []
-    for batch, labels in _batches(samples, label, models):
+    for batch, call in _batches(samples, label, models):
         before, after = _aligned(*(_named(model.call(_fresh(batch))) for model in models))
-        calls.append(Call("", {}, labels))
+        calls.append(call)
         wanted.append(before)
         got.append(after)
     if not calls:
@@ -85,8 +85,8 @@ def assert_parity(
 
 def _batches(
     samples: Any, label: str | None, models: Sequence[LiveModel]
-) -> Iterator[tuple[Any, Any]]:
-    """Each batch of inputs, with its labels or None."""
+) -> Iterator[tuple[Any, Call]]:
+    """Each batch of inputs, with a call that holds only its labels and padding."""
     if isinstance(samples, str | os.PathLike):
         yield from _file_batches(os.fspath(samples), label, models)
         return
@@ -97,20 +97,21 @@ def _batches(
         is_several = isinstance(samples, tf.data.Dataset | Iterator)
     for batch in samples if is_several else [samples]:
         if not label:
-            yield batch, None
+            yield batch, Call("", {})
         elif isinstance(batch, Mapping) and label in batch:
             inputs = {name: value for name, value in batch.items() if name != label}
-            yield inputs, np.atleast_1d(batch[label])
+            yield inputs, Call("", {}, np.atleast_1d(batch[label]))
         else:
             raise ValueError(f"The samples have no label {label!r}. Give dicts that hold it.")
 
 
 def _file_batches(
     path: str, label: str | None, models: Sequence[LiveModel]
-) -> Iterator[tuple[Any, Any]]:
+) -> Iterator[tuple[Any, Call]]:
     if known := models[0].specs or models[1].specs:
         specs = {name: _input_spec(tensor) for name, tensor in known.items()}
-        yield from ((batch.inputs, batch.labels) for batch in read_batches(path, specs, label))
+        for batch in read_batches(path, specs, label):
+            yield batch.inputs, Call("", {}, batch.labels, len(batch.lines) or 1, batch.padding)
     elif path.lower().endswith(".npz"):
         with np.load(path) as arrays:
             yield from _batches(dict(arrays), label, models)
