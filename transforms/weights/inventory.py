@@ -171,6 +171,8 @@ class _Objects:
     ) -> Iterator[tuple[str, Role, str, str | None]]:
         """Each variable of the optimizer; a later entry for the same key knows more."""
         held = {k: n for k, n in self._children[optimizer].items() if n not in self._optimizers}
+        if "_average_gradients" in held and "_momentums" in held:
+            held["momentum"] = held.pop("_momentums")  # RMSprop's, which is no first moment.
         trained = self._items(held.pop("_trainable_variables", None))
         for index, key in self._items(held.pop("_variables", None)).items():
             yield key, "slot" if self._tensors[key].shape else "optimizer", index, None
