@@ -6,6 +6,7 @@ from typing import Self
 
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.sources.keras_model import KerasSource
+from export_pipeline.transforms.sources.source import first_bytes
 from export_pipeline.transforms.text import listing
 
 _SNIFFED_BYTES = 2**16
@@ -40,16 +41,15 @@ class KerasJsonSource(KerasSource):
         if len(found := own or weights * (len(models) == 1)) != 1:
             raise ExportError(
                 f"{path} is a Keras architecture, and needs one HDF5 file of weights beside it; "
-                f"found {_names(weights) or 'none'}. Put the two in a folder of their own."
+                f"found {_names(weights)}. Put the two in a folder of their own."
             )
         return cls(path, tuple(sorted([path, *found])))
 
 
 def _is_architecture(file: Path) -> bool:
-    if not (file.name.endswith(".json") and file.is_file()):
+    if not file.name.endswith(".json"):
         return False
-    with file.open("rb") as stream:
-        start = stream.read(_SNIFFED_BYTES).replace(b"\0", b"")  # UTF-16 pads with those.
+    start = first_bytes(file, _SNIFFED_BYTES).replace(b"\0", b"")  # UTF-16 pads with those.
     is_tfjs = b'"modelTopology"' in start
     return b'"class_name"' in start and b'"config"' in start and not is_tfjs
 

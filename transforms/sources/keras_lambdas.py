@@ -1,7 +1,6 @@
 """The bytecode of Lambda layers: whether this Python can run it, and the names that it needs."""
 
 import base64
-import binascii
 import builtins
 import dis
 import importlib
@@ -60,7 +59,7 @@ def _decoded(parts: Any) -> bytes:
     """The code comes first, then its defaults and its closure."""
     try:
         return base64.b64decode((parts["value"] if isinstance(parts, dict) else parts)[0])
-    except (binascii.Error, LookupError, TypeError, ValueError):
+    except (LookupError, TypeError, ValueError):
         return b""
 
 

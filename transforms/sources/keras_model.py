@@ -6,7 +6,7 @@ import zipfile
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from export_pipeline.transforms.sources.source import LiveSource, files_under
+from export_pipeline.transforms.sources.source import LiveSource, files_under, first_bytes
 
 KERAS_FILE = "model.keras"
 """What `format: keras` publishes."""
@@ -28,7 +28,7 @@ class KerasSource(LiveSource):
     @classmethod
     def recognise(cls, path: Path) -> Self | None:
         is_unzipped = all((path / name).is_file() for name in ("config.json", "model.weights.h5"))
-        if is_unzipped or (path.is_file() and archive_format(path)):
+        if is_unzipped or archive_format(path):
             return cls(path, files_under(path))
         return None
 
@@ -49,8 +49,7 @@ class KerasSource(LiveSource):
 
 def archive_format(file: Path) -> Literal["zip", "hdf5"] | None:
     """Which of the two containers that Keras writes `file` is, if either."""
-    with file.open("rb") as stream:
-        start = stream.read(_HDF5_OFFSETS[-1] + len(_HDF5))
+    start = first_bytes(file, _HDF5_OFFSETS[-1] + len(_HDF5))
     if start.startswith(b"PK\x03\x04"):
         return "zip"
     return "hdf5" if any(start.startswith(_HDF5, offset) for offset in _HDF5_OFFSETS) else None

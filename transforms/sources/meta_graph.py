@@ -51,7 +51,7 @@ def saved_model_from_meta(source: Source, signatures: Signatures, folder: Path) 
 
 def set_signatures(program: Program, signatures: Signatures, file: Path) -> set[str]:
     """Makes a graph one to serve, by the names of its tensors. Returns the nodes that they need."""
-    meta_graph = program.meta_graph
+    top, meta_graph = program.top, program.meta_graph
     meta_graph.ClearField("signature_def")
     meta_graph.meta_info_def.tags[:] = [SERVE]
     for name, tensors in signatures.items():
@@ -60,11 +60,9 @@ def set_signatures(program: Program, signatures: Signatures, file: Path) -> set[
         signature = meta_graph.signature_def[name]
         signature.method_name = tf.saved_model.PREDICT_METHOD_NAME
         for key, tensor in tensors["inputs"].items():
-            signature.inputs[key].CopyFrom(_input(program, tensor, file))
+            signature.inputs[key].CopyFrom(_input(top, tensor, file))
         for key, tensor in tensors["outputs"].items():
-            signature.outputs[key].CopyFrom(
-                _describe(program.top, _find(program.top, tensor, file))
-            )
+            signature.outputs[key].CopyFrom(_describe(top, _find(top, tensor, file)))
     return set().union(*(_checked_roots(program, name) for name in signatures))
 
 
@@ -135,13 +133,12 @@ def _describe(top: Body, ref: Ref) -> TensorInfo:
     return TensorInfo(name=str(ref), dtype=dtype.as_datatype_enum, tensor_shape=shape)
 
 
-def _input(program: Program, name: str, file: Path) -> TensorInfo:
+def _input(top: Body, name: str, file: Path) -> TensorInfo:
     """A tensor in the midst of the graph, such as an input pipeline's, becomes a placeholder."""
-    top = program.top
     ref = _find(top, name, file)
-    if top.nodes[ref.node].op.startswith("Placeholder"):
-        return _describe(top, ref)
     info = _describe(top, ref)
+    if top.nodes[ref.node].op.startswith("Placeholder"):
+        return info
     fed = f"{ref.node}/fed_{ref.output}"
     if fed not in top.nodes:
         shape = tf.TensorShape(info.tensor_shape)
@@ -186,14 +183,14 @@ def _keep_only(program: Program, serving: set[str]) -> None:
     ]
     saver = meta_graph.saver_def
     roots = [saver.filename_tensor_name, saver.save_tensor_name, saver.restore_op_name]
-    roots.append(top.add("NoOp", "init_for_serving", after=init).node)
+    roots.append(init_op := top.add("NoOp", "init_for_serving", after=init).node)
     for key in list(collections):
         if key not in _VARIABLE_COLLECTIONS or not collections[key].bytes_list.value:
             del collections[key]
             continue
         for variable in map(VariableDef.FromString, collections[key].bytes_list.value):
             roots += [variable.variable_name, variable.snapshot_name, variable.initializer_name]
-    collections["saved_model_main_op"].node_list.value.append(roots[3])
+    collections["saved_model_main_op"].node_list.value.append(init_op)
     kept = program.reach([*serving, *(Ref.parse(root).node for root in roots)])
     top.remove(top.nodes.keys() - kept.top)
     program.remove_functions(program.functions.keys() - kept.functions)
