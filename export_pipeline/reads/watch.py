@@ -15,8 +15,10 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -275,12 +277,8 @@ class Watch:
         for link, read in itertools.product(sorted(self._links), reads):
             if (path := Path(read["path"])).is_relative_to(target := link.resolve()):
                 through = self._read(str(link / path.relative_to(target)))
-                yield (
-                    read
-                    | {"from_cwd": through["path"]}
-                    | through
-                    | {"kind": "link", "sha256": read["sha256"]}
-                )
+                through |= {"kind": "link", "sha256": read["sha256"]}
+                yield read | {"from_cwd": through["path"]} | through
 
 
 @functools.cache
@@ -296,8 +294,7 @@ def _audit_listeners() -> list[Callable[[str, tuple[Any, ...]], None]]:
     return listeners
 
 
-@contextlib.contextmanager
-def _calling_first(owner: Any, name: str, note: Callable[..., None]) -> Iterator[None]:
+def _calling_first(owner: Any, name: str, note: Callable[..., None]) -> AbstractContextManager[Any]:
     original = getattr(owner, name)
 
     @tf.autograph.experimental.do_not_convert
@@ -310,11 +307,7 @@ def _calling_first(owner: Any, name: str, note: Callable[..., None]) -> Iterator
     for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
         if original in able:
             able.add(hooked)
-    setattr(owner, name, hooked)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
+    return mock.patch.object(owner, name, hooked)
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import tensorflow as tf
 
@@ -60,7 +61,7 @@ class _Thread(threading.local):
 class _Shared:
     """A context that is entered once, however many threads hold it."""
 
-    def __init__(self, context: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    def __init__(self, context: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
         self._context, self._entered = context, contextlib.ExitStack()
         self._lock, self._holders = threading.Lock(), 0
 
@@ -106,42 +107,29 @@ def _hook_tensorflow() -> Iterator[None]:
             record.instances[id(instance)] = instance
         return bind(method, instance, owner)
 
-    initialize = function._initialize_uninitialized_variables
-    function._initialize_uninitialized_variables = late_variables.with_captures(initialize)
-    function.__get__ = bind_and_hold
+    initialize = late_variables.with_captures(function._initialize_uninitialized_variables)
     resource._RESOURCE_TRACKER_STACK.append(tracker)
     try:
-        yield
+        with mock.patch.multiple(
+            function, __get__=bind_and_hold, _initialize_uninitialized_variables=initialize
+        ):
+            yield
     finally:
-        function.__get__, function._initialize_uninitialized_variables = bind, initialize
         stack = resource._RESOURCE_TRACKER_STACK  # Another tracker's scope may have swapped it.
         stack[:] = [other for other in stack if other is not tracker]
 
 
-@contextlib.contextmanager
-def _hook_transform() -> Iterator[None]:
+def _hook_transform() -> contextlib.AbstractContextManager[Any]:
     annotators = _transform("annotators")
-    theirs = annotators._OBJECT_TRACKER
-    annotators._OBJECT_TRACKER = _Tracker(theirs)
-    try:
-        yield
-    finally:
-        annotators._OBJECT_TRACKER = theirs
+    return mock.patch.object(annotators, "_OBJECT_TRACKER", _Tracker(annotators._OBJECT_TRACKER))
 
 
-@contextlib.contextmanager
-def _exporting(module: tf.Module) -> Iterator[None]:
+def _exporting(module: tf.Module) -> contextlib.AbstractContextManager[Any]:
     """Tells tf.Transform which module this thread exports. Its own context does not nest."""
     context = _transform("graph_context").TFGraphContext
     local = vars(context._thread_local)
-    before = dict(local)
-    state = before.get("current_state") or context._State.make_empty()
-    local["current_state"] = state._replace(module_to_export=module)
-    try:
-        yield
-    finally:
-        local.clear()
-        local.update(before)
+    state = local.get("current_state") or context._State.make_empty()
+    return mock.patch.dict(local, current_state=state._replace(module_to_export=module))
 
 
 def _transform(name: str) -> Any:
