@@ -195,8 +195,7 @@ def _add_figures(job: Job, _worker: WorkerFiles) -> Job:
 
 def _needs_release_check(job: Job) -> object:
     work, settings = job.work, job.settings
-    has_baseline = work.live if settings.baseline == "live" else settings.baseline != "none"
-    is_judged = work.scores and (has_baseline or settings.quality or settings.slices)
+    is_judged = work.scores and (work.has_baseline or settings.quality or settings.slices)
     return is_judged or (work.live and settings.compatible)
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import tensorflow as tf
 
 from export_pipeline.config.settings import Settings
-from export_pipeline.stages.resaving import DEFAULT, check_tracing, load_to_resave
+from export_pipeline.stages.loading import record_answers
+from export_pipeline.stages.resaving import check_tracing, load_to_resave
 from export_pipeline.stages.weights import FINETUNE_LOGS
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError, Refused
-from export_pipeline.transforms.gate.live import record_live_answers
 from export_pipeline.transforms.runtime.runner import ModelRunner
 from export_pipeline.transforms.samples import binding
 from export_pipeline.transforms.samples.formats import open_table
@@ -28,6 +28,7 @@ from export_pipeline.transforms.tft_bundle.bundle import EXAMPLES_INPUT, Chain
 from export_pipeline.transforms.tft_bundle.transform import Transform
 from export_pipeline.transforms.tft_bundle.vocabularies import refuse_extra_ids
 from export_pipeline.transforms.tracing.digest import digests
+from export_pipeline.transforms.tracing.endpoints import DEFAULT
 from export_pipeline.transforms.tracing.save import save_traced
 
 EXAMPLES = "serving_examples"
@@ -68,12 +69,7 @@ def bundle(work: Work, folder: Path) -> Work:
     chosen = None if work.reference else _chosen(settings)
     traced = save_traced(root, folder / "bundle", chosen, device=settings.device)
     references = {new: references[old] for new, old in chosen.items()} if chosen else references
-    answers = None
-    if settings.verify == "outputs":
-        file = folder / "live_answers"
-        answers = record_live_answers(
-            references, traced.model, settings.samples, settings.label, file, settings.encoding
-        )
+    answers = record_answers(settings, references, traced.model, folder)
     saved = traced.model.folder
     notes: dict[str, Any] = {"features": list(main.features), "outputs": main.outputs}
     notes |= _analysis(saved_transform)

@@ -5,11 +5,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from export_pipeline.stages.resaving import DEFAULT, check_tracing, load_to_resave
+from export_pipeline.stages.loading import record_answers
+from export_pipeline.stages.resaving import check_tracing, load_to_resave
 from export_pipeline.stages.weights import widened
 from export_pipeline.stages.work import CLASS_NAMES_FILE, Work
 from export_pipeline.transforms.errors import ExportError, Refused
-from export_pipeline.transforms.gate.live import record_live_answers
 from export_pipeline.transforms.images.choosing import Chooser, leaves_pixels_unscaled
 from export_pipeline.transforms.images.signature import ImageSignature
 from export_pipeline.transforms.runtime.runner import ModelRunner
@@ -21,6 +21,7 @@ from export_pipeline.transforms.savedmodel.signatures import select_signatures
 from export_pipeline.transforms.savedmodel.writing import copy_folder
 from export_pipeline.transforms.sources.detect import detect
 from export_pipeline.transforms.text import listing
+from export_pipeline.transforms.tracing.endpoints import DEFAULT
 from export_pipeline.transforms.tracing.save import save_traced
 
 
@@ -68,13 +69,8 @@ def images(work: Work, folder: Path) -> Work:
     root.signatures = own | {IMAGES_SIGNATURE: added.function()}
     traced = save_traced(root, folder / "model", device=settings.device)
     saved = _finished(traced.model, model, names)
-    answers = None
-    if settings.verify == "outputs":
-        references: dict[str, Any] = traced.functions | {IMAGES_SIGNATURE: added.reference}
-        file, rows = folder / "live_answers", work.settings.samples
-        answers = record_live_answers(
-            references, traced.model, rows, settings.label, file, settings.encoding
-        )
+    references: dict[str, Any] = traced.functions | {IMAGES_SIGNATURE: added.reference}
+    answers = record_answers(work.settings, references, traced.model, folder)
     return replace(work, traced=saved, reference=saved, live_answers=answers, signatures=None)
 
 

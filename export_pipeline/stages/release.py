@@ -109,10 +109,7 @@ class _Release:
             return read_slices(file, settings.slices, settings.encoding)
 
         found = review(scores, self._baseline(scores), Limits.of(settings, None, None), columns_for)
-        has_baseline = (
-            self._work.live if settings.baseline == "live" else settings.baseline != "none"
-        )
-        if has_baseline and settings.source and not (found.quality or self.broken):
+        if self._work.has_baseline and settings.source and not (found.quality or self.broken):
             found.failures.append(
                 "No output predicts the labels, so a worse model would go unnoticed. Give `label` "
                 "as class numbers from 0, or names that the model gives, or set `baseline: none`."

@@ -11,8 +11,6 @@ from export_pipeline.transforms.precision.detect import precision_of
 from export_pipeline.transforms.runtime.confine import load_for_saving
 from export_pipeline.transforms.runtime.runner import ModelRunner
 
-DEFAULT = "serving_default"
-
 
 def check_tracing(work: Work) -> None:
     """The gate will see only the bundle, so the model is held to its live answers here."""

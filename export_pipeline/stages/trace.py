@@ -11,11 +11,11 @@ from export_pipeline.reads.record import quick_state
 from export_pipeline.reads.watch import Watch
 from export_pipeline.stages import formats
 from export_pipeline.stages.keras_check import check_keras_models
-from export_pipeline.stages.loading import load_source
+from export_pipeline.stages.loading import load_source, record_answers, save_source
 from export_pipeline.stages.weights import digests_after_steps
 from export_pipeline.stages.work import SourceNotes, Work
 from export_pipeline.transforms.errors import ExportError
-from export_pipeline.transforms.gate.live import LiveAnswers, record_live_answers
+from export_pipeline.transforms.gate.live import LiveAnswers
 from export_pipeline.transforms.live.snapshot import captured_by, preserving
 from export_pipeline.transforms.passes.strip import drop_summaries
 from export_pipeline.transforms.runtime.effects import changes_state
@@ -25,8 +25,8 @@ from export_pipeline.transforms.savedmodel.writing import write_with_links
 from export_pipeline.transforms.sources.detect import detect
 from export_pipeline.transforms.sources.source import LiveSource, renamings
 from export_pipeline.transforms.tracing.digest import digests
-from export_pipeline.transforms.tracing.save import save_traced
 from export_pipeline.transforms.user_code.functions import local_modules
+from export_pipeline.transforms.weights import training
 
 
 def trace(work: Work, folder: Path) -> Work:
@@ -68,15 +68,7 @@ def _from_live(work: Work, folder: Path, files: LiveSource | None = None) -> Wor
     # A builder's functions may go on reading while they are traced.
     with watch.watching() if watch else contextlib.nullcontext():
         built = load_source(settings, files)
-        traced = save_traced(
-            built,
-            folder / "traced",
-            renamings(settings.signatures, settings.source),
-            device=settings.device,
-            keep_gradients=any(step.finetune for step in settings.weights),
-            output_names=settings.output_names,
-            strip_summaries=settings.strip_control_dependencies,
-        )
+        traced = save_source(settings, built, folder / "traced")
     if watch:
         reads = watch.reads(traced.asset_paths)
         if settings.depends_on is not None:
@@ -97,17 +89,9 @@ def _from_live(work: Work, folder: Path, files: LiveSource | None = None) -> Wor
     if settings.verify != "outputs":
         return work
     # Last, since these calls may change the live state.
-    file = folder / "live_answers"
     functions = [function.concrete for function in traced.functions.values()]
     with preserving(captured_by(functions) if is_callers and changes_state(traced.model) else ()):
-        answers = record_live_answers(
-            traced.functions,
-            traced.model,
-            settings.samples,
-            settings.label,
-            file,
-            settings.encoding,
-        )
+        answers = record_answers(settings, traced.functions, traced.model, folder)
     if any(function.keras for function in traced.functions.values()):
         check_keras_models(settings, traced, LiveAnswers(answers).calls if answers else [])
     return replace(work, live_answers=answers)
@@ -125,10 +109,10 @@ def _watch_over(settings: Settings) -> Watch | None:
 
 def _digests(work: Work, folder: Path, model: SavedModel, built: Any) -> tuple[str, str]:
     """What a builder is judged by."""
-    settings, served, training = work.settings, None, None
+    settings, served, stored = work.settings, None, None
     if settings.weights:
-        served, training = digests_after_steps(work, folder)
+        served, stored = digests_after_steps(work, folder)
     whole, weights = digests(model, bool(settings.weights or settings.keep_float32), served)
-    if settings.to_train_on:
-        whole = formats.digest(work, built, whole, training)
+    if settings.to_train_on and work.training:  # That state is published too.
+        whole = training.digest(built, work.training, whole, stored)
     return whole, weights

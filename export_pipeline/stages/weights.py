@@ -25,7 +25,6 @@ FINETUNE_LOGS = Path("assets.extra", "finetune")
 
 def weights(work: Work, folder: Path) -> Work:
     """Sets `reference`, `training` and notes["weights"], which has a record of each step."""
-    assert work.reference
     if not work.settings.weights:
         return work
     work = widened(work, folder / "float32")

@@ -1,6 +1,7 @@
 """What one stage hands to the next."""
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -130,22 +131,26 @@ class Work:
         """What to port to. None leaves `reference` as it is."""
         return self.source_precision.name if self.source_precision else self.settings.precision
 
+    @property
+    def has_baseline(self) -> bool:
+        """Whether there is a model that the result may be no worse than."""
+        named = self.settings.baseline
+        return bool(self.live) if named == "live" else named != "none"
+
     def labelled_copy(self, index: int, file: str) -> Path:
         assert self.labelled
         return self.labelled / str(index) / f"{Path(file).name}.jsonl"
 
     def with_labelled_samples(self) -> Self:
         """Returns a copy whose `samples` are those in `labelled`, for each file that has one."""
-        if not self.labelled or not (samples := self.settings.samples):
+        if not self.labelled:
             return self
+        indices = itertools.count()
 
-        def chosen(index: int, file: str) -> str:
-            return str(copy) if (copy := self.labelled_copy(index, file)).exists() else file
+        def chosen(file: str) -> str:
+            return str(copy) if (copy := self.labelled_copy(next(indices), file)).exists() else file
 
-        if isinstance(samples, str):
-            samples = chosen(0, samples)
-        else:
-            samples = {name: chosen(n, samples[name]) for n, name in enumerate(samples)}
+        samples = self.settings.map_samples(chosen)
         return replace(self, settings=self.settings.model_copy(update={"samples": samples}))
 
     def with_image_samples(self) -> Self:

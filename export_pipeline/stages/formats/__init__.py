@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from export_pipeline.config.fields import FunctionName
 from export_pipeline.stages.formats import checkpoint, keras_file
+from export_pipeline.stages.loading import save_source
 from export_pipeline.stages.weights import FINETUNE_LOGS
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError
@@ -60,11 +61,6 @@ def keep_training_state(work: Work, folder: Path, built: Any) -> Work:
     return replace(work, training=state)
 
 
-def digest(work: Work, built: Any, served: str, stored: dict[str, str] | None) -> str:
-    """For trace: extends a builder's digest by the training state that it would publish."""
-    return training.digest(built, work.training, served, stored) if work.training else served
-
-
 def write_result(work: Work, folder: Path) -> Work:
     """For port: sets `result`, and the notes that a port would."""
     assert work.reference
@@ -87,18 +83,10 @@ def write_result(work: Work, folder: Path) -> Work:
 def reload_result(work: Work, folder: Path) -> Path | None:
     """For verify: a SavedModel traced from the result, if a model can be loaded from that."""
     assert work.result
-    settings = work.settings
-    if (built := FORMATS[settings.format].reload(work, work.result, folder)) is None:
+    built = FORMATS[work.settings.format].reload(work, work.result, folder)
+    if built is None:
         return None
-    signatures = renamings(settings.signatures, settings.source)
-    save_traced(
-        built,
-        folder / "reloaded",
-        signatures,
-        output_names=settings.output_names,
-        strip_summaries=settings.strip_control_dependencies,
-    )
-    return folder / "reloaded"
+    return save_source(work.settings, built, folder / "reloaded").model.folder
 
 
 def _source_bytes(work: Work) -> int:

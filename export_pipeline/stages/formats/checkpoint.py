@@ -4,13 +4,11 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from export_pipeline.stages.loading import load_source
+from export_pipeline.stages.loading import load_source, save_source
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.savedmodel.writing import copy_folder
 from export_pipeline.transforms.sources.meta_graph import holds_paths, meta_file
-from export_pipeline.transforms.sources.source import renamings
-from export_pipeline.transforms.tracing.save import save_traced
 from export_pipeline.transforms.weights import training
 from export_pipeline.transforms.weights.editable import PREFIX, EditableWeights, in_float32
 
@@ -56,8 +54,7 @@ def reload(work: Work, result: Path, folder: Path) -> Any:
     if not work.training or _is_remapped(work):
         return None
     built = load_source(work.settings)
-    signatures = renamings(work.settings.signatures, work.settings.source)
-    save_traced(built, folder / "unrestored", signatures)  # Makes any late variables.
+    save_source(work.settings, built, folder / "unrestored")  # Makes any late variables.
     training.restore_object(built, result)
     return built
 
