@@ -58,8 +58,7 @@ def publish(job: Job, folder: Path, live: Published | None) -> Job:
 
 def published(job: Job, version: Version, store: VersionStore) -> Job:
     """Ends a job whose version is in the store."""
-    for warning in store.warnings_for(version):
-        job = job.warning(warning)
+    job = job.with_notes(*store.warnings_for(version))
     return job.ending("published", version).pruned(store)
 
 

@@ -11,13 +11,13 @@ from typing import Any
 from export_pipeline import storage
 from export_pipeline.config import paths
 from export_pipeline.config.loading import load_config, settings_from
-from export_pipeline.pipeline import memory, staging, steps
+from export_pipeline.pipeline import memory, steps
 from export_pipeline.pipeline.launch import launch
 from export_pipeline.plan.job import Job, RunOptions
 from export_pipeline.plan.planner import JobPlanner, analysed, new_job
 from export_pipeline.plan.result import Result, Watcher
 from export_pipeline.runners import SHARED_DISK, Runner
-from export_pipeline.storage.locations import AnyLocation
+from export_pipeline.storage.locations import AnyLocation, loads_from
 from export_pipeline.storage.parallel import in_parallel
 from export_pipeline.transforms.errors import ExportError, UsageError
 from export_pipeline.transforms.progress import listening
@@ -46,7 +46,7 @@ def run_config(
         new_job(settings, storage.join(config.output, settings.name), run_options)
         for settings in config.exports
     ]
-    home = staging.home_for(config.output, workers_elsewhere=runner.kind != "local")
+    home = _staging_home(config.output, workers_elsewhere=runner.kind != "local")
     results = _run(jobs, config.output, home, runner, watcher)
     standing = next((result for result in results if result.version is not None), None)
     if standing and run_options.changes_store and not runner.template:
@@ -78,7 +78,7 @@ def run_export(
         # Here the name is only a label, so it need not follow the rules for a config's folders.
         settings = settings.model_copy(update={"name": model_dir.rpartition("/")[2]})
     # A server that finds its base path empty unloads the model, so only publishing creates it.
-    home = staging.home_for(model_dir, workers_elsewhere=False)
+    home = _staging_home(model_dir, workers_elsewhere=False)
     beside = home if home != model_dir else str(Path(model_dir).parent)
     if not os.path.isdir(home):  # noqa: PTH112 (never raises)
         home = beside
@@ -123,6 +123,13 @@ def _run(
         memory.budget()  # A bad setting is refused once, and not by each export.
         results = launch(left, home, runner, watcher)
     return [replace(job.result or results[job.id], redaction=job.redaction) for job in jobs]
+
+
+def _staging_home(output: str, *, workers_elsewhere: bool) -> str:
+    """On the output's own disk, publishing links files in place of copying them."""
+    if storage.is_remote(output):
+        return storage.join(output, ".staging") if workers_elsewhere else tempfile.gettempdir()
+    return output if loads_from(output) else tempfile.gettempdir()
 
 
 def _is_sure_to_run(job: Job) -> bool:

@@ -88,7 +88,7 @@ class Step:
                 Coordinator.at(job.staging).raise_if_stopped()
                 started = time.monotonic() - job.seconds
                 try:
-                    done = self._call(job, worker, work)
+                    done, quotes = self._call(job, worker, work)
                 except ExportError as error:
                     # The kernel may have killed it for memory that its neighbours took.
                     killed = isinstance(error, ChildDied) and error.code == -signal.SIGKILL
@@ -97,25 +97,23 @@ class Step:
                         continue
                     return self._failing(replace(job, seconds=time.monotonic() - started), error)
             seconds = time.monotonic() - started
-            return replace(worker.upload_outputs(done), seconds=seconds)
+            return replace(worker.upload_outputs(done.with_quotes(quotes)), seconds=seconds)
 
-    def _call(self, job: Job, worker: WorkerFiles, work: Work) -> Work:
+    def _call(self, job: Job, worker: WorkerFiles, work: Work) -> tuple[Work, list[str]]:
+        """Returns the new work, and the parts of its messages that may quote rows."""
         assert self.function
         limit, source = job.settings.timeout, job.settings.source
+        call = (self.function, work, worker.new_folder(self.name))
         if isinstance(source, InMemory) and self.calls_builder(work):
-            done, quotes = call_noting_quotes(self.function, work, worker.new_folder(self.name))
-            return done.with_quotes(quotes)
+            return call_noting_quotes(*call)
         try:
-            done, quotes = run_in_child(
+            return run_in_child(
                 NOTING_QUOTES,
-                self.function,
-                work,
-                worker.new_folder(self.name),
+                *call,
                 timeout=None if limit is None else limit - job.seconds,
                 import_path=worker.import_path() if self.calls_builder(work) else (),
                 off_limits=job.run_options.callers_files,
             )
-            return done.with_quotes(quotes)
         except ChildTimedOut:
             raise ExportError(
                 f"Timed out in the {self.name} stage: its `timeout` is {limit:g} s. "
@@ -138,7 +136,7 @@ class Step:
 class _ReleaseCheck(Step):
     """Holds a result to the live version. It is a part of publishing, which may repeat it."""
 
-    def _call(self, job: Job, worker: WorkerFiles, work: Work) -> Work:
+    def _call(self, job: Job, worker: WorkerFiles, work: Work) -> tuple[Work, list[str]]:
         try:
             return super()._call(job, worker, work)
         except ChildDied as error:
@@ -187,9 +185,8 @@ def _identified(job: Job) -> Job:
 def _add_figures(job: Job, _worker: WorkerFiles) -> Job:
     """A refused export has its result already, and the report shows its figures too."""
     if job.result and (figures := job.work.notes.get("figures")):
-        return replace(
-            job, result=replace(job.result, notes=job.result.notes | {"figures": figures})
-        )
+        notes = job.result.notes | {"figures": figures}
+        return replace(job, result=replace(job.result, notes=notes))
     return job
 
 

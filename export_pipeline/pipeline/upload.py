@@ -28,30 +28,28 @@ class Uploader:
         self._archives: dict[tuple[Path, ...], str] = {}
 
     def upload(self, job: Job) -> Job:
+        assert job.inputs
+        files = job.inputs.local_files(job.inputs.records)
+        listed = job.inputs.local_files(job.settings.depends_on or ())
+        uploaded = UploadedFiles(tuple(map(str, files)))
         try:
-            assert job.inputs
-            files = job.inputs.local_files()
-            in_parallel(self._upload_file, [file for file in files if file not in self._files])
-            code, import_path = self._upload_code(job)
-            job = with_changed_inputs(job)
+            in_parallel(self._upload_file, files)
+            if found := _builder_and_root(job):
+                builder, root = found
+                starts = [builder, *(file for file in listed if file.suffix == ".py")]
+                modules = tuple(importable(starts, root, texts_in(job.settings.args)))
+                uploaded = UploadedFiles(uploaded.files, self._upload_code(modules), (str(root),))
+            return replace(with_changed_inputs(job), uploaded=uploaded)
         except (ExportError, OSError) as error:
             return job.failing(error)
-        uploaded = UploadedFiles(tuple(map(str, files)), code, import_path)
-        return replace(job, uploaded=uploaded)
 
     def _upload_file(self, file: Path) -> None:
-        storage.upload(file, f"{self._staging}/{UPLOADED}{file}")
-        self._files.add(file)
+        if file not in self._files:
+            storage.upload(file, f"{self._staging}/{UPLOADED}{file}")
+            self._files.add(file)
 
-    def _upload_code(self, job: Job) -> tuple[str | None, tuple[str, ...]]:
-        """Returns the archive of the builder's modules, and the folder to import them from."""
-        assert job.inputs
-        if not (found := _builder_and_root(job)):
-            return None, ()
-        builder, root = found
-        listed = job.inputs.local_files(*job.settings.depends_on) if job.settings.depends_on else []
-        starts = [builder, *(file for file in listed if file.suffix == ".py")]
-        modules = tuple(importable(starts, root, texts_in(job.settings.args)))
+    def _upload_code(self, modules: tuple[Path, ...]) -> str:
+        """Returns the location of their archive."""
         if modules not in self._archives:
             location = storage.join(self._staging, "code", f"{uuid.uuid4().hex}.zip")
             with tempfile.NamedTemporaryFile() as file:
@@ -61,7 +59,7 @@ class Uploader:
                 file.flush()
                 storage.upload(Path(file.name), location)
             self._archives[modules] = location
-        return self._archives[modules], (str(root),)
+        return self._archives[modules]
 
 
 def _builder_and_root(job: Job) -> tuple[Path, Path] | None:

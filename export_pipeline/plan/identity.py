@@ -1,5 +1,6 @@
 """Everything that decides an export's result, as digests that can be compared one by one."""
 
+import contextlib
 import functools
 import importlib.metadata
 from collections.abc import Mapping, Sequence
@@ -58,10 +59,8 @@ def libraries() -> dict[str, str]:
     """The versions installed here, read without importing them."""
     versions = {"export-pipeline": export_pipeline.__version__}
     for name in _LIBRARIES:
-        try:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            continue
     return versions
 
 
@@ -155,9 +154,8 @@ class Identity:
         if self.traced:
             (whole, weights), others = self.traced, self._of_model()
             marks[digest([whole, others])[:32]] = ""
-            marks[digest([weights, self.code, others])[:32]] = digest(sorted(libraries().items()))[
-                :8
-            ]
+            installed = digest(sorted(libraries().items()))[:8]
+            marks[digest([weights, self.code, others])[:32]] = installed
         return marks
 
     def _of_model(self, *names: str, optional: Sequence[str] = ()) -> str:

@@ -87,13 +87,10 @@ class Inputs:
         others = settings.model_copy(update=dict.fromkeys(exact)).map_locations(self._plain)
         self.settings = others.model_copy(update=exact)
 
-    def files(self, *locations: str) -> list[str]:
-        """The files behind these locations of the user's, or behind all."""
-        records = (record for at in locations or self.records for record in self.records[at])
-        return sorted({file for record in records for file in record.files})
-
-    def local_files(self, *locations: str) -> list[Path]:
-        return [Path(file) for file in self.files(*locations) if not storage.is_remote(file)]
+    def local_files(self, locations: Iterable[str]) -> list[Path]:
+        """The files on this machine behind these locations of the user's."""
+        files = {file for at in locations for record in self.records[at] for file in record.files}
+        return [Path(file) for file in sorted(files) if not storage.is_remote(file)]
 
     def settings_here(self, copy_of: Callable[[str], str]) -> Settings:
         """`settings` for a stage. Its samples are the files that were hashed, and no later ones."""

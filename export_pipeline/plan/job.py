@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from export_pipeline.config.settings import Settings
 from export_pipeline.isolation import debugging
@@ -10,7 +10,7 @@ from export_pipeline.isolation.caller import live_modules
 from export_pipeline.plan.identity import Identity
 from export_pipeline.plan.inputs import Inputs
 from export_pipeline.plan.result import Result, Status
-from export_pipeline.stages.work import RefusedWithNotes, Work
+from export_pipeline.stages.work import Notes, RefusedWithNotes, Work
 from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.redaction import Redaction, texts_in
 from export_pipeline.versions import Version, VersionStore
@@ -41,7 +41,7 @@ class UploadedFiles:
     """The launcher's files that were put in staging, for workers that do not share its disk."""
 
     files: tuple[str, ...]
-    code: str | None
+    code: str | None = None
     """The archive of the builder and the modules that it may import."""
     import_path: tuple[str, ...] = ()
 
@@ -103,13 +103,13 @@ class Job:
     def ending(self, status: Status, version: Version | None = None, **given: Any) -> Self:
         """Returns a copy that has its result, with the notes that were gathered so far."""
         notes: dict[str, Any] = dict(self.work.notes)
-        if version and version.manifest:
-            manifest = version.manifest
+        manifest = version.manifest if version else None
+        if manifest:
             # The manifest has less of what a job that published it knows.
             own = {n: notes[n] for n in notes if status == "published" or n in UNPUBLISHED_NOTES}
             notes = manifest.notes | {"plan": manifest.plan, "gate": manifest.gate} | own
         # A version that stands keeps the notes that it was published with.
-        metadata = (version.manifest if version and version.manifest else self.settings).metadata
+        metadata = (manifest or self.settings).metadata
         notes |= {"metadata": metadata} if metadata else {}
         result = Result(
             name=self.settings.name,
@@ -147,8 +147,8 @@ class Job:
             return replace(self, result=self.outcome.with_warning(warning))
         return self
 
-    def warning(self, text: str) -> Self:
-        return replace(self, work=self.work.with_notes(text))
+    def with_notes(self, *warnings: str, **sections: Unpack[Notes]) -> Self:
+        return replace(self, work=self.work.with_notes(*warnings, **sections))
 
 
 UNPUBLISHED_NOTES = ("figures", "slices", "quotes")

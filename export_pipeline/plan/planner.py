@@ -83,11 +83,12 @@ class JobPlanner:
         if settings.format != "keras":
             refuse_pattern(job.model_dir)
         inputs = Inputs(settings)
-        _refuse_writing_into_source(job, inputs)
         if not storage.is_remote(job.model_dir):
+            _refuse_writing_into_source(job, inputs)
             _refuse_writing_into_version(job.model_dir)
         store, import_path = VersionStore(job.model_dir), job.run_options.import_path
-        size = sum(file.stat().st_size for file in _model_files(settings, inputs))
+        model = [settings.source] if isinstance(settings.source, Location) else settings.depends_on
+        size = sum(file.stat().st_size for file in inputs.local_files(model or ()))
         if size >= _SLOW_TO_HASH_BYTES:
             job = replace(job, glance=identify(settings, inputs, Glances(), import_path).key)
             newest = store.newest()
@@ -129,12 +130,6 @@ class JobPlanner:
             raise
 
 
-def _model_files(settings: Settings, inputs: Inputs) -> list[Path]:
-    if isinstance(settings.source, Location):
-        return inputs.local_files(settings.source)
-    return inputs.local_files(*settings.depends_on) if settings.depends_on else []
-
-
 def _refuse_writing_into_version(model_dir: str) -> None:
     if any(os.path.lexists(f"{model_dir}/{name}") for name in (*MODEL_FILES, MANIFEST)):
         raise ExportError(
@@ -144,9 +139,9 @@ def _refuse_writing_into_version(model_dir: str) -> None:
 
 
 def _refuse_writing_into_source(job: Job, inputs: Inputs) -> None:
-    if not isinstance(job.settings.source, Location) or storage.is_remote(job.model_dir):
+    if not isinstance(job.settings.source, Location):
         return
-    for file in inputs.local_files(job.settings.source):
+    for file in inputs.local_files([job.settings.source]):
         is_graph = file.name in MODEL_FILES
         if is_graph and Path(job.model_dir).resolve().is_relative_to(file.parent.resolve()):
             raise ExportError(

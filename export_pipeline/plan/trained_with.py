@@ -1,7 +1,5 @@
 """Keeps a bundle's model with the transform that it was first published with."""
 
-from dataclasses import replace
-
 from export_pipeline.plan.identity import TRACED
 from export_pipeline.plan.job import Job
 from export_pipeline.transforms.errors import Refused
@@ -36,7 +34,7 @@ def check_transform(job: Job) -> Job:
                 f"{earlier_one}. If that is the new one, {step}."
             )
         break
-    return replace(job, work=job.work.with_notes(preprocess=notes | {"from": name}))
+    return job.with_notes(preprocess=notes | {"from": name})
 
 
 def _is_new_name(name: str, manifest: Manifest) -> bool:

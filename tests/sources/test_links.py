@@ -16,7 +16,8 @@ FILES = {
 
 
 def planned(folder):
-    return Inputs(settings_from({"name": "m", "source": folder}, "/")).local_files()
+    inputs = Inputs(settings_from({"name": "m", "source": folder}, "/"))
+    return inputs.local_files(inputs.records)
 
 
 @pytest.mark.parametrize("link", ["assets/more", "assets.extra/docs", "assets.extra/export.json"])
