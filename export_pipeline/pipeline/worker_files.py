@@ -5,7 +5,7 @@ import tempfile
 import uuid
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -168,6 +168,5 @@ class WorkerFiles:
 
 
 def _moved(work: Work, move: Callable[[Path], Path]) -> Work:
-    values = {each.name: getattr(work, each.name) for each in fields(work)}
-    values |= {name: move(value) for name, value in values.items() if isinstance(value, Path)}
-    return Work(**values)
+    paths: dict[str, Any] = {n: move(v) for n, v in vars(work).items() if isinstance(v, Path)}
+    return replace(work, **paths)

@@ -14,7 +14,6 @@ from export_pipeline.stages.keras_check import check_keras_models
 from export_pipeline.stages.loading import load_source, record_answers, save_source
 from export_pipeline.stages.weights import digests_after_steps
 from export_pipeline.stages.work import SourceNotes, Work
-from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.live import LiveAnswers
 from export_pipeline.transforms.live.snapshot import captured_by, preserving
 from export_pipeline.transforms.passes.strip import drop_summaries
@@ -32,8 +31,7 @@ from export_pipeline.transforms.weights import training
 def trace(work: Work, folder: Path) -> Work:
     """Sets `traced`, `reference`, `signatures`, `live_answers`, and notes on the source."""
     settings = work.settings
-    if settings.source is None:
-        raise ExportError(f"{settings.name} has no `source`. Name the model to export.")
+    assert settings.source
     if isinstance(settings.source, FunctionName):
         return _from_live(work, folder)
     source = detect(settings.source).unpacked(folder)

@@ -17,8 +17,6 @@ from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.savedmodel.writing import copy_folder
 from export_pipeline.transforms.sources.detect import detect
-from export_pipeline.transforms.sources.source import renamings
-from export_pipeline.transforms.tracing.save import save_traced
 from export_pipeline.transforms.weights import training
 
 
