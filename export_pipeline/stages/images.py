@@ -19,7 +19,6 @@ from export_pipeline.transforms.samples.pixels import SCALES
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.signatures import select_signatures
 from export_pipeline.transforms.savedmodel.writing import copy_folder
-from export_pipeline.transforms.sources.detect import detect
 from export_pipeline.transforms.text import listing
 from export_pipeline.transforms.tracing.endpoints import DEFAULT
 from export_pipeline.transforms.tracing.save import save_traced
@@ -28,9 +27,7 @@ from export_pipeline.transforms.tracing.save import save_traced
 def images(work: Work, folder: Path) -> Work:
     """Sets `traced`, `reference`, notes["images"], and `live_answers` from the model as it was."""
     assert work.reference
-    work = work.with_notes(
-        source_bytes=work.notes.get("source_bytes") or detect(work.reference).size
-    )
+    work = work.with_notes(source_bytes=work.source_bytes(work.reference))
     check_tracing(work)
     work = widened(work, folder / "float32")
     assert work.reference

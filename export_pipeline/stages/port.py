@@ -24,7 +24,6 @@ from export_pipeline.transforms.samples.calls import make_calls
 from export_pipeline.transforms.samples.slices import read_slices
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.writing import copy_folder
-from export_pipeline.transforms.sources.detect import detect
 from export_pipeline.transforms.weights.inventory import second_moments
 from export_pipeline.versions.manifest import MANIFEST, FileCheck
 
@@ -61,7 +60,7 @@ def port(work: Work, folder: Path) -> Work:
             for name, checksum in checksums.items()
         },
         stripped=[*work.notes.get("stripped", []), *changes.get("strip", [])],
-        source_bytes=work.notes.get("source_bytes") or _size(recipe.source),
+        source_bytes=work.source_bytes(recipe.source),
     )
 
 
@@ -126,9 +125,3 @@ def _calibrate(
 def _calls(work: Work, recipe: Port) -> Sequence[Call]:
     settings, source = work.settings, SavedModel(recipe.source)
     return make_calls(source, settings.samples, settings.label, work.signatures, settings.encoding)
-
-
-def _size(model: Path) -> int:
-    """Without `assets.extra`, which is no part of the model."""
-    files = (file for file in detect(model).files if model / "assets.extra" not in file.parents)
-    return sum(file.stat().st_size for file in files)

@@ -48,7 +48,7 @@ def widened(work: Work, folder: Path) -> Work:
     if work.settings.precision is None and not work.settings.to_train_on:
         work = replace(work, source_precision=_source_precision(model, model.checkpoint))
     port_model(saved, folder, "float32")
-    return replace(work, reference=folder)
+    return replace(work, reference=folder).with_notes(source_bytes=work.source_bytes(saved))
 
 
 def _source_precision(model: SavedModel, checkpoint: Checkpoint) -> SourcePrecision:

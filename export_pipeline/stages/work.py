@@ -11,6 +11,7 @@ from export_pipeline.config.settings import Settings
 from export_pipeline.reads.record import Read
 from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.samples.files import IMAGES_SIGNATURE, SampleFiles
+from export_pipeline.transforms.sources.detect import detect
 from export_pipeline.versions.manifest import MANIFEST, FileCheck, Manifest
 
 CLASS_NAMES_FILE = Path("assets.extra", "class_names.json")
@@ -136,6 +137,13 @@ class Work:
         """Whether there is a model that the result may be no worse than."""
         named = self.settings.baseline
         return bool(self.live) if named == "live" else named != "none"
+
+    def source_bytes(self, model: Path) -> int:
+        """As noted, or else the size of `model` without `assets.extra`, which is no part of it."""
+        if noted := self.notes.get("source_bytes"):
+            return noted
+        files = (file for file in detect(model).files if model / "assets.extra" not in file.parents)
+        return sum(file.stat().st_size for file in files)
 
     def labelled_copy(self, index: int, file: str) -> Path:
         assert self.labelled

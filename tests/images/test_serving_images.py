@@ -131,6 +131,14 @@ def test_a_narrow_version_gets_a_new_signature_and_stays_narrow(exported, tmp_pa
     np.testing.assert_allclose(got["scores"][0, 1], 1 / (1 + np.exp(3)), atol=0.005)
 
 
+def test_the_size_of_the_source_leaves_out_its_extra_files(tmp_path):
+    source = save(tmp_path / "source", brightness)
+    model = [source / "saved_model.pb", *source.glob("variables/*")]
+    lay_out(source, {"assets.extra/notes.txt": bytes(5000)})
+    work = run(tmp_path, source, images={"scale": "0..1"})
+    assert work.notes["source_bytes"] == sum(file.stat().st_size for file in model)
+
+
 def test_one_logit_and_a_fixed_batch_of_open_size(home, tmp_path):
     def logit(x, kernel):
         return {"y": tf.reshape(x, [1, 48]) @ kernel[:, 1:] - 100}

@@ -66,6 +66,12 @@ def test_each_tensor_keeps_its_type(home, tmp_path, precision, stored, limit):
     assert np.abs(ask(work.result, x=ROWS) - wanted).max() < limit * np.abs(wanted).max()
 
 
+def test_the_size_of_the_source_is_that_of_its_own_files(home, tmp_path):
+    port_model(home / "once", narrow := tmp_path / "narrow", "float16")
+    files = [narrow / "saved_model.pb", *narrow.glob("variables/*")]
+    assert blended(home, narrow).notes["source_bytes"] == sum(file.stat().st_size for file in files)
+
+
 def test_a_precision_that_is_set_decides(home, tmp_path):
     port_model(home / "once", tmp_path / "narrow", "int8")
     with pytest.raises(Refused, match="int8, which the source has, needs samples"):

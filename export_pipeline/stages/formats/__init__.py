@@ -16,7 +16,6 @@ from export_pipeline.stages.weights import FINETUNE_LOGS
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.savedmodel.writing import copy_folder
-from export_pipeline.transforms.sources.detect import detect
 from export_pipeline.transforms.weights import training
 
 
@@ -62,6 +61,7 @@ def keep_training_state(work: Work, folder: Path, built: Any) -> Work:
 def write_result(work: Work, folder: Path) -> Work:
     """For port: sets `result`, and the notes that a port would."""
     assert work.reference
+    assert work.traced
     settings, result = work.settings, folder / "result"
     result.mkdir(parents=True, exist_ok=True)
     source_precision, warnings = FORMATS[settings.format].write(work, result)
@@ -74,7 +74,7 @@ def write_result(work: Work, folder: Path) -> Work:
         *warnings,
         plan=plan | {"tensors": [], "dropped": []},
         stripped=[],
-        source_bytes=_source_bytes(work),
+        source_bytes=work.source_bytes(work.training or work.traced),
     )
 
 
@@ -85,8 +85,3 @@ def reload_result(work: Work, folder: Path) -> Path | None:
     if built is None:
         return None
     return save_source(work.settings, built, folder / "reloaded").model.folder
-
-
-def _source_bytes(work: Work) -> int:
-    assert work.traced
-    return work.notes.get("source_bytes") or detect(work.training or work.traced).size
