@@ -131,7 +131,6 @@ class Job:
         work = self.work.with_quotes(getattr(error, "quotes", ()))
         if not isinstance(error, Refused):
             return replace(self, work=work).ending("failed", error=debugging.explain(error))
-        work = work.with_notes(gate=error.gate) if error.gate else work
         if isinstance(error, RefusedWithNotes):
             work = work.with_notes(*error.warnings, **error.notes)
         return replace(self, work=work).ending("failed", error=str(error), cause="refused")

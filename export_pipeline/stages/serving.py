@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from export_pipeline.config.settings import Settings
-from export_pipeline.stages.work import Work
-from export_pipeline.transforms.errors import Refused
+from export_pipeline.stages.work import Notes, RefusedWithNotes, Work
 from export_pipeline.transforms.passes.convolutions import unportable_nodes
 from export_pipeline.transforms.passes.hosts import gpu_needs
 from export_pipeline.transforms.passes.xla import compiled_functions, ops_for_xla, xla_advice
@@ -49,7 +48,7 @@ def check_serving(work: Work) -> Work:
     ]
     if "serving_default" in unbatched or len(unbatched) == len(model.signatures):
         way = "Give each input and output a batch dimension, or serve it without batching."
-        raise Refused(" ".join([*sentences, way]), work.notes.get("gate"))
+        raise RefusedWithNotes(" ".join([*sentences, way]), Notes(gate=work.notes["gate"]))
     return work.with_notes(*warnings, *sentences)
 
 

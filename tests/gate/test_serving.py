@@ -101,8 +101,9 @@ def test_a_server_with_batching_needs_a_main_signature_that_it_can_batch(tmp_pat
     assert "rejects requests to 'first'" in warning
 
     source = save(tmp_path / "b", {"rows": rows, "serving_default": first})
-    with pytest.raises(Refused, match="rejects requests to 'serving_default'"):
+    with pytest.raises(Refused, match="rejects requests to 'serving_default'") as refusal:
         exported(source, tmp_path / "b", server=server)
+    assert refusal.value.notes["gate"]["max_error"] == 0  # What `verify` shows with the refusal.
 
 
 def image(x):
