@@ -8,10 +8,12 @@ from export_pipeline.plan.job import UNPUBLISHED_NOTES, Job
 from export_pipeline.plan.unchanged import holds_on
 from export_pipeline.reads.sealing import sealed
 from export_pipeline.stages.work import Published
+from export_pipeline.storage.local import DISK
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.redaction import WITHHELD
 from export_pipeline.transforms.text import listing
 from export_pipeline.versions import Manifest, Version, VersionStore
+from export_pipeline.versions.manifest import MANIFEST, FileCheck
 
 
 def with_rivals(job: Job) -> Job:
@@ -38,8 +40,7 @@ def publish(job: Job, folder: Path, live: Published | None) -> Job:
         return job.ending("held", store.newest(), reason=str(next(iter(holds.values()))), notes={})
     job = with_changed_inputs(job)
     if job.run_options.check:
-        size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-        return job.ending("checked", bytes=size)
+        return job.ending("checked", bytes=_size_as_version(folder, _manifest(job)))
     settings = job.settings
     is_held_to_live = not settings.to_train_on and (
         settings.compatible or settings.baseline == "live"
@@ -70,6 +71,13 @@ def with_changed_inputs(job: Job) -> Job:
         return job
     identity = replace(job.identity, parts=job.identity.parts | {"an input in use": job.id})
     return replace(job, identity=identity)
+
+
+def _size_as_version(folder: Path, manifest: Manifest) -> int:
+    """With the manifest that the store would write. Every checksum in it has the same length."""
+    sizes = {name: file.size for name, file in DISK.files(str(folder)).items() if name != MANIFEST}
+    files = {name: FileCheck(bytes=size, sha256="0" * 64) for name, size in sizes.items()}
+    return sum(sizes.values()) + len(replace(manifest, files=files).to_bytes())
 
 
 def _manifest(job: Job) -> Manifest:

@@ -1,5 +1,6 @@
 """The release check in whole exports."""
 
+import functools
 import shutil
 import signal
 from pathlib import Path
@@ -83,6 +84,12 @@ def test_check_writes_only_its_summary(good, bad, tmp_path):
     summary = (tmp_path / "pr.md").read_text()
     assert "1 failed, 2 checked" in summary
     assert f"| accuracy | 1.0000 | {BAD_ACCURACY:.4f} | {BAD_ACCURACY:.4f} |" in summary
+
+
+def test_check_gives_the_size_that_is_then_published(good, tmp_path):
+    export = functools.partial(export_pipeline.export, good, tmp_path / "out", verify="none")
+    checked, version = export(check=True), Path(export().path)
+    assert checked.bytes == sum(len(content) for content in files_in(version).values() if content)
 
 
 @pytest.mark.slow
