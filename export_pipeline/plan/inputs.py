@@ -16,12 +16,14 @@ from export_pipeline.transforms.errors import ExportError, rewritten
 from export_pipeline.transforms.hashing import text_digest
 from export_pipeline.transforms.progress import Progress
 from export_pipeline.transforms.samples.label import Label
+from export_pipeline.transforms.sources.archive import ArchiveSource
 from export_pipeline.transforms.sources.checkpoint import checkpoints_in
 from export_pipeline.transforms.sources.detect import detect, history, oldest_first
 from export_pipeline.transforms.sources.links import refuse_outside_links
 from export_pipeline.transforms.sources.saved_model import SavedModelSource
 from export_pipeline.transforms.sources.source import Source
 from export_pipeline.transforms.sources.transform_output import find_transform
+from export_pipeline.versions.scratch import private_folder
 
 FILES = "files"
 """The kind of an input that is no model: data, a vocabulary or code."""
@@ -107,6 +109,17 @@ class Inputs:
         records = (record for records in self.records.values() for record in records)
         files = {file for record in records if record.path == path for file in record.files}
         return storage.fetch(path, folder, in_parallel(storage.path_at, files))
+
+    def check_archives(self) -> None:
+        """Raises what a stage would. Only unpacking an archive shows what is wrong with it."""
+        records = (record for records in self.records.values() for record in records)
+        for path in sorted({one.path for one in records if one.kind == ArchiveSource.kind}):
+            with private_folder() as folder:
+                copy = self.fetch(path, folder)
+                try:
+                    detect(copy).unpacked(folder)
+                except ExportError as error:
+                    raise type(error)(str(error).replace(str(copy), path)) from error
 
     def changed(self, *, in_buckets_only: bool = False) -> list[str]:
         """The user's locations that have gained or lost files since they were resolved.

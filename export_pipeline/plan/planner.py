@@ -114,7 +114,10 @@ class JobPlanner:
             job.run_options.force or not job.identity.awaited
         ):
             store.check_number(settings.version_number)
-        return job.ending("planned") if job.run_options.dry_run else job
+        if not job.run_options.dry_run:
+            return job
+        inputs.check_archives()
+        return job.ending("planned")
 
     @contextlib.contextmanager
     def _waiting_once(self, job: Job) -> Iterator[None]:

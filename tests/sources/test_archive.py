@@ -1,14 +1,16 @@
 """Archives and MLflow folders: which model they stand for, and what is refused."""
 
+import functools
 import gzip
 import io
+import re
 import tarfile
 import zipfile
 
 import h5py
 import pytest
 
-from export_pipeline import storage
+from export_pipeline import export, storage
 from export_pipeline.config.paths import stem
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.sources import expansion
@@ -127,6 +129,17 @@ def test_damage_is_not_taken_for_the_end(tmp_path):
     for content in (packed[:-20], bad_checksum, bad_header, zipped(MODEL)[:-30]):
         with pytest.raises(ExportError, match="sent is damaged or cut short"):
             unpacked(tmp_path, content)
+
+
+def test_a_dry_run_refuses_a_bad_archive(anywhere, tmp_path):  # noqa: F811
+    storage.write_bytes(good := f"{anywhere}/good.tgz", tar(MODEL))
+    storage.write_bytes(bad := f"{anywhere}/bad.tgz", tar(under("a") | under("b")))
+    plan = functools.partial(export, model_dir=tmp_path / "out", dry_run=True)
+    assert plan(good).status == "planned"
+    for keys in ({"source": bad}, {"source": good, "weights": [{"restore": {"from": bad}}]}):
+        with pytest.raises(ExportError, match=f"^{re.escape(bad)} holds several models"):
+            plan(**keys)
+    assert not (tmp_path / "out").exists()
 
 
 def test_an_archive_is_fetched_and_unpacked(anywhere, tmp_path):  # noqa: F811
