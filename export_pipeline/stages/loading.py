@@ -1,4 +1,7 @@
-"""The source as a Python object. Each stage that needs it loads it, since only paths pass on."""
+"""Loads, traces and asks the source as a Python object.
+
+Each stage that needs it loads it, since only paths pass on.
+"""
 
 import tempfile
 from pathlib import Path
