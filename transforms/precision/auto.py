@@ -5,9 +5,7 @@ import contextlib
 import functools
 import itertools
 import math
-import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +13,11 @@ from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.gate.compare import Comparison, Reference
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.producers import producers_of
-from export_pipeline.transforms.precision.apply import apply_plan
-from export_pipeline.transforms.precision.hard_rows import HardRows, Request, is_by_row
+from export_pipeline.transforms.precision.hard_rows import HardRows, Request
 from export_pipeline.transforms.precision.plan import Plan
 from export_pipeline.transforms.precision.port import Port
 from export_pipeline.transforms.precision.ranking import Ranking
+from export_pipeline.transforms.precision.trials import is_by_row, some_rows, tried
 from export_pipeline.transforms.precision.upgrades import (
     Upgrade,
     add_upgrades,
@@ -161,29 +159,17 @@ class Search:
     @contextlib.contextmanager
     def _trial(self, taken: Sequence[Upgrade]) -> Iterator[tuple[ModelRunner, dict[str, Any]]]:
         plan = self._ranking.plan(taken)
-        self._trials.append(
-            {"bytes": sum(t.bytes for t in plan.tensors), "rows": 0, "passed": False}
-        )
-        apply_plan(self._port.prepare()[0].draft, plan, self._scratch)
-        try:
-            with ModelRunner.result(self._scratch, self._port.device is not None) as result:
-                yield result, self._trials[-1]
-        finally:
-            shutil.rmtree(self._scratch)
+        record = {"bytes": sum(t.bytes for t in plan.tensors), "rows": 0, "passed": False}
+        self._trials.append(record)
+        with tried(self._port, plan, self._scratch) as result:
+            yield result, record
 
 
 def _attempt(result: ModelRunner, call: Call) -> Outcome:
     return result.load_error("cpp") or result.attempt(call)
 
 
-def _halves(call: Call, signatures: set[str], source: ModelRunner) -> Iterator[Call]:
+def _halves(call: Call, signatures: set[str], source: ModelRunner) -> list[Call]:
     if call.signature not in signatures or not is_by_row(call, source):
-        yield call
-        return
-    for rows in (slice(call.rows // 2), slice(call.rows // 2, None)):
-        yield replace(
-            call,
-            inputs={name: array[rows] for name, array in call.inputs.items()},
-            labels=None if call.labels is None else call.labels[rows],
-            rows=len(range(call.rows)[rows]),
-        )
+        return [call]
+    return [some_rows(call, slice(call.rows // 2)), some_rows(call, slice(call.rows // 2, None))]

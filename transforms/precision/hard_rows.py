@@ -8,10 +8,11 @@ import numpy as np
 
 from export_pipeline.transforms.gate.compare import Reference
 from export_pipeline.transforms.gate.measures import Array, widened
+from export_pipeline.transforms.precision.trials import is_by_row
 from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.runtime.loaders import LoaderError
 from export_pipeline.transforms.runtime.runner import ModelRunner
-from export_pipeline.transforms.savedmodel.endpoints import Arrays, endpoints
+from export_pipeline.transforms.savedmodel.endpoints import Arrays
 
 _HARD_ROWS, _HARD_CALLS = 32, 4
 
@@ -96,14 +97,3 @@ def _ordinary(reference: Reference, call: Call, answer: Mapping[str, Array]) -> 
     return {
         n: one.profile.ordinary(widened(answer[n])) for n, one in outputs.items() if one.has_error
     }
-
-
-def is_by_row(call: Call, source: ModelRunner) -> bool:
-    """Whether any of its rows make a call too."""
-    inputs = endpoints(source.model.signatures[source.signatures[call.signature]].inputs)
-    return (
-        call.rows > 1
-        and not call.padding
-        and all(array.shape[:1] == (call.rows,) for array in call.inputs.values())
-        and not any(endpoint.shape and endpoint.shape[0] for endpoint in inputs.values())
-    )

@@ -3,9 +3,7 @@
 import collections
 import functools
 import itertools
-import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +11,13 @@ from export_pipeline.transforms.errors import Refused
 from export_pipeline.transforms.gate.compare import Reference, Verdict
 from export_pipeline.transforms.gate.limits import Limits
 from export_pipeline.transforms.gate.producers import producers_of
-from export_pipeline.transforms.precision.apply import apply_plan
-from export_pipeline.transforms.precision.hard_rows import is_by_row
 from export_pipeline.transforms.precision.int8.calibration import watch
 from export_pipeline.transforms.precision.int8.layers import Found
 from export_pipeline.transforms.precision.int8.planner import FLOAT, Int8Planner, watched
 from export_pipeline.transforms.precision.plan import OpPlan, Plan
 from export_pipeline.transforms.precision.planner import PrecisionPlanner
 from export_pipeline.transforms.precision.port import Port
+from export_pipeline.transforms.precision.trials import is_by_row, some_rows, tried
 from export_pipeline.transforms.precision.upgrades import Upgrade, add_upgrades, rank_upgrades
 from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.runtime.runner import ModelRunner, first_error
@@ -96,10 +93,8 @@ class Int8Search:
         upgrades: Sequence[Upgrade],
     ) -> bool:
         plan = layers.plan(upgrades, storage)
-        apply_plan(self._port.prepare()[0].draft, plan, self._scratch)
-        with ModelRunner.result(self._scratch, self._port.device is not None) as result:
+        with tried(self._port, plan, self._scratch) as result:
             verdict = _judge(result, *references)
-        shutil.rmtree(self._scratch)
         self._failures = verdict.failures
         self._trials.append(
             {
@@ -133,7 +128,7 @@ def _halves(calls: Sequence[Call], source: ModelRunner) -> tuple[Spool[Call], Sp
             # Calibration checks its ranges across requests, so even one batch must give two.
             parts = (0, slice(0, None, 4)), (0, slice(2, None, 4)), (1, slice(1, None, 2))
             for half, part in parts:
-                if (some := _some_rows(call, part)).rows:
+                if (some := some_rows(call, part)).rows:
                     halves[half].append(some)
         else:
             halves[turns[call.signature] % 2].append(call)
@@ -146,15 +141,6 @@ def _halves(calls: Sequence[Call], source: ModelRunner) -> tuple[Spool[Call], Sp
             "too few. Add more real rows."
         )
     return halves
-
-
-def _some_rows(call: Call, rows: slice) -> Call:
-    return replace(
-        call,
-        inputs={name: array[rows] for name, array in call.inputs.items()},
-        labels=None if call.labels is None else call.labels[rows],
-        rows=len(range(call.rows)[rows]),
-    )
 
 
 def _rows(calls: Sequence[Call]) -> int:

@@ -1,0 +1,45 @@
+"""What the searches of `auto` and `mixed_int8` share: asking the source, and trying a plan."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from export_pipeline.transforms.precision.apply import apply_plan
+from export_pipeline.transforms.precision.plan import Plan
+from export_pipeline.transforms.precision.port import Port
+from export_pipeline.transforms.runtime.call import Call
+from export_pipeline.transforms.runtime.runner import ModelRunner
+from export_pipeline.transforms.savedmodel.endpoints import endpoints
+
+
+@contextlib.contextmanager
+def tried(port: Port, plan: Plan, scratch: Path) -> Iterator[ModelRunner]:
+    """The result of a plan, which lies in `scratch` meanwhile."""
+    apply_plan(port.prepare()[0].draft, plan, scratch)
+    try:
+        with ModelRunner.result(scratch, port.device is not None) as result:
+            yield result
+    finally:
+        shutil.rmtree(scratch)
+
+
+def is_by_row(call: Call, source: ModelRunner) -> bool:
+    """Whether any of its rows make a call too."""
+    inputs = endpoints(source.model.signatures[source.signatures[call.signature]].inputs)
+    return (
+        call.rows > 1
+        and not call.padding
+        and all(array.shape[:1] == (call.rows,) for array in call.inputs.values())
+        and not any(endpoint.shape and endpoint.shape[0] for endpoint in inputs.values())
+    )
+
+
+def some_rows(call: Call, rows: slice) -> Call:
+    return replace(
+        call,
+        inputs={name: array[rows] for name, array in call.inputs.items()},
+        labels=None if call.labels is None else call.labels[rows],
+        rows=len(range(call.rows)[rows]),
+    )
