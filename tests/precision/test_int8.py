@@ -22,7 +22,7 @@ from export_pipeline.transforms.errors import Refused
 from export_pipeline.transforms.passes import builds
 from export_pipeline.transforms.precision.detect import precision_of
 from export_pipeline.transforms.precision.port import port_model
-from export_pipeline.transforms.runtime.loaders import CppModel
+from export_pipeline.transforms.runtime.loaders import CppModel, LoaderError
 from export_pipeline.transforms.savedmodel.model import SavedModel
 from tests.precision.models import answers, normal, save, save_tf1, tf1
 from tests.precision.networks import convolutional, ops_of, saved, transformer
@@ -233,6 +233,19 @@ def test_a_session_graph_with_a_frozen_and_a_transposed_weight(tmp_path):
     assert_close(ported, ported.x[::2])
     port_model(ported.result, tmp_path / "wide", "float32")
     assert_close(ported._replace(result=tmp_path / "wide"), ported.x, 0.02)
+
+
+def test_a_source_that_only_pythons_loader_restores(tmp_path):
+    """Saved this way, a Keras 3 model restores into copies that its signature does not read."""
+    model, x = keras.Sequential([keras.Input((64,)), keras.layers.Dense(32)]), rows(64, 64)
+    serve = tf.function(lambda x: {"y": model(x)}, input_signature=[tf.TensorSpec([None, 64])])
+    tf.saved_model.save(model, tmp_path / "m", serve)
+    with pytest.raises(LoaderError):
+        ask(tmp_path / "m", x)
+    ported = quantised(tmp_path / "m", x)
+    assert ops_of(ported.result)[MATMUL] == 1
+    for (got,) in answers(ported.result, x):
+        assert error(got, model.predict(x, verbose=0)) < 0.04
 
 
 def test_a_product_in_a_loop_gets_run_time_scales(tmp_path):

@@ -17,7 +17,7 @@ from export_pipeline.transforms.precision.hard_rows import HardRows, Request
 from export_pipeline.transforms.precision.plan import Plan
 from export_pipeline.transforms.precision.port import Port
 from export_pipeline.transforms.precision.ranking import Ranking
-from export_pipeline.transforms.precision.trials import is_by_row, some_rows, tried
+from export_pipeline.transforms.precision.trials import ask, is_by_row, some_rows, tried
 from export_pipeline.transforms.precision.upgrades import (
     Upgrade,
     add_upgrades,
@@ -26,12 +26,7 @@ from export_pipeline.transforms.precision.upgrades import (
 )
 from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.runtime.loaders import LoaderError
-from export_pipeline.transforms.runtime.runner import (
-    LOADER_NAMES,
-    ModelRunner,
-    Outcome,
-    first_error,
-)
+from export_pipeline.transforms.runtime.runner import ModelRunner, Outcome, first_error
 
 _FEW_CALLS = 4
 _SLACK = 0.025
@@ -74,9 +69,8 @@ class Search:
             # Even one batch then leaves some rows to confirm on.
             alone = {name for name, count in counts.items() if count == 1}
             choices.insert(0, [part for call in calls for part in _halves(call, alone, source)])
-        for parts, loader in itertools.product(choices, LOADER_NAMES):
-            answers = source.answer(parts, loader)
-            source.unload()
+        for parts in choices:
+            answers = ask(source, parts)
             if not (error := first_error(answers)):
                 producers = producers_of(source.model, source.signatures)
                 return Reference(parts, answers, self._limits, producers)

@@ -2,7 +2,7 @@
 
 import contextlib
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,8 +10,23 @@ from export_pipeline.transforms.precision.apply import apply_plan
 from export_pipeline.transforms.precision.plan import Plan
 from export_pipeline.transforms.precision.port import Port
 from export_pipeline.transforms.runtime.call import Call
-from export_pipeline.transforms.runtime.runner import ModelRunner
+from export_pipeline.transforms.runtime.runner import (
+    LOADER_NAMES,
+    ModelRunner,
+    Outcome,
+    first_error,
+)
 from export_pipeline.transforms.savedmodel.endpoints import endpoints
+
+
+def ask(source: ModelRunner, calls: Sequence[Call]) -> Sequence[Outcome]:
+    """From the first loader that answers every call: some sources run only in Python's."""
+    for loader in LOADER_NAMES:
+        answers = source.answer(calls, loader)
+        source.unload()
+        if not first_error(answers):
+            break
+    return answers
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from export_pipeline.transforms.precision.int8.planner import FLOAT, Int8Planner
 from export_pipeline.transforms.precision.plan import OpPlan, Plan
 from export_pipeline.transforms.precision.planner import PrecisionPlanner
 from export_pipeline.transforms.precision.port import Port
-from export_pipeline.transforms.precision.trials import is_by_row, some_rows, tried
+from export_pipeline.transforms.precision.trials import ask, is_by_row, some_rows, tried
 from export_pipeline.transforms.precision.upgrades import Upgrade, add_upgrades, rank_upgrades
 from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.runtime.runner import ModelRunner, first_error
@@ -77,7 +77,7 @@ class Int8Search:
     ) -> tuple[Reference, Reference]:
         """The source's answers to the rows that are held out, and to all rows."""
         calls = Spool(itertools.chain(held_out, studied))
-        if error := first_error(answers := source.answer(calls)):
+        if error := first_error(answers := ask(source, calls)):
             raise Refused(f"The source cannot answer the samples, so none can calibrate: {error}")
         producers = producers_of(source.model, source.signatures)
         return (
