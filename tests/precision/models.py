@@ -78,5 +78,5 @@ def served_types(folder):
     """For each op that a request runs, the type of its first output in each of its nodes."""
     model, found = SavedModel(folder), {}
     for body, node in model.program.nodes(model.reach()):
-        found.setdefault(node.op, []).extend(s.dtype.name for s in body.output_slots(node)[:1])
+        found.setdefault(node.op, []).extend(s.dtype.name for s in [*body.output_slots(node)][:1])
     return found

@@ -39,12 +39,12 @@ class Body:
     """Edits go straight to the proto. Change inputs through these methods, which keep an index."""
 
     def __init__(
-        self,
-        proto: GraphDef | FunctionDef,
-        find_op: Callable[[str], OpDef | None] = ops.registered,
+        self, proto: GraphDef | FunctionDef, find_op: Callable[[str], OpDef | None]
     ) -> None:
         self.function = proto if isinstance(proto, FunctionDef) else None
-        self.name: str = self.function.signature.name if self.function else ""
+        self.signature: OpDef = self.function.signature if self.function else OpDef()
+        """The top graph's has no name, arguments or results."""
+        self.name: str = self.signature.name
         self._list = proto.node_def if self.function else proto.node
         self.nodes: dict[str, NodeDef] = {node.name: node for node in self._list}
         self._find_op = find_op
@@ -56,14 +56,13 @@ class Body:
 
     @property
     def arguments(self) -> list[str]:
-        return [arg.name for arg in self.function.signature.input_arg] if self.function else []
+        return [arg.name for arg in self.signature.input_arg]
 
     @property
     def returns(self) -> list[Ref]:
         if not self.function:
             return []
-        outputs = self.function.signature.output_arg
-        return [self._parse(self.function.ret[output.name]) for output in outputs]
+        return [self._parse(self.function.ret[result.name]) for result in self.signature.output_arg]
 
     def inputs(self, node: NodeDef) -> list[Ref]:
         return [self._parse(name) for name in node.input if not name.startswith("^")]
@@ -91,15 +90,13 @@ class Body:
         return [reader for output in outputs for reader in self.readers(Ref(node.name, output))]
 
     def argument_at(self, position: int) -> Ref:
-        assert self.function
-        return Ref(self.function.signature.input_arg[position].name)
+        return Ref(self.signature.input_arg[position].name)
 
     def position_of(self, argument: str) -> int:
         return self._positions[argument]
 
     def argument(self, name: str) -> OpDef.ArgDef:
-        assert self.function
-        return self.function.signature.input_arg[self._positions[name]]
+        return self.signature.input_arg[self._positions[name]]
 
     def ancestors(self, names: Iterable[str], controls: bool = True) -> set[str]:
         """These nodes, and all nodes and arguments that they need."""
@@ -164,7 +161,7 @@ class Body:
         """Gives the function one more argument, the last. Its callers are left alone."""
         assert self.function
         name = self.fresh_name(name)
-        self.function.signature.input_arg.add(name=name, type=dtype.as_datatype_enum)
+        self.signature.input_arg.add(name=name, type=dtype.as_datatype_enum)
         self._positions[name] = len(self._positions)
         return Ref(name)
 
@@ -174,7 +171,7 @@ class Body:
         function = self.function
         shapes = function.attr.get("_input_shapes")
         for position in sorted(set(self._positions.values()) - set(positions), reverse=True):
-            del function.signature.input_arg[position]
+            del self.signature.input_arg[position]
             if shapes and position < len(shapes.list.shape):
                 del shapes.list.shape[position]
         records = {old: record.SerializeToString() for old, record in function.arg_attr.items()}
@@ -185,8 +182,7 @@ class Body:
         self._positions = {name: position for position, name in enumerate(self.arguments)}
 
     def add_return(self, ref: Ref) -> None:
-        assert self.function
-        results, dtype = self.function.signature.output_arg, self.dtype(ref)
+        results, dtype = self.signature.output_arg, self.dtype(ref)
         assert dtype is not None
         results.add(name=f"added_result_{len(results)}", type=dtype.as_datatype_enum)
         self.set_return(len(results) - 1, ref)
@@ -194,7 +190,7 @@ class Body:
     def add_control_return(self, name: str) -> None:
         """Makes every call of the function run this node."""
         assert self.function
-        self.function.signature.control_output.append(name)
+        self.signature.control_output.append(name)
         self.function.control_ret[name] = name
 
     def add_cast(self, name: str, source: Ref, old: tf.DType, new: tf.DType) -> Ref:
@@ -215,7 +211,7 @@ class Body:
 
     def set_return(self, position: int, ref: Ref) -> None:
         assert self.function
-        self.function.ret[self.function.signature.output_arg[position].name] = self._spell(ref)
+        self.function.ret[self.signature.output_arg[position].name] = self._spell(ref)
 
     def redirect(self, old: Ref, new: Ref) -> None:
         """Makes all readers of `old` read `new`, except those that `new` is computed by."""
@@ -264,7 +260,7 @@ class Body:
         if self.function:
             for output in [o for o, name in self.function.control_ret.items() if name in names]:
                 del self.function.control_ret[output]
-                self.function.signature.control_output.remove(output)
+                self.signature.control_output.remove(output)
 
     @functools.cached_property
     def _readers(self) -> dict[Ref, dict[tuple[str, int], None]]:

@@ -30,7 +30,7 @@ def inline(call: CallSite) -> None:
         caller.set_inputs(
             caller.nodes[renamed[inner.name]], map(outer, callee.inputs(inner)), after
         )
-    if results := [tf.as_dtype(result.type) for result in callee.function.signature.output_arg]:
+    if results := [tf.as_dtype(result.type) for result in callee.signature.output_arg]:
         caller.set_op(node, "IdentityN", T=results)
     else:
         caller.set_op(node, "NoOp")

@@ -42,7 +42,7 @@ class Slots(Sequence[Slot]):
     Each is made on demand: a restore or a call can have thousands, and is asked about each.
     """
 
-    def __init__(self, node: NodeDef, arguments: Iterable[OpDef.ArgDef] = ()) -> None:
+    def __init__(self, node: NodeDef, arguments: Iterable[OpDef.ArgDef]) -> None:
         self._node = node
         self._runs = [(argument, _count(node, argument)) for argument in arguments]
 
@@ -50,8 +50,6 @@ class Slots(Sequence[Slot]):
         return sum(count for _, count in self._runs)
 
     def __getitem__(self, position: Any) -> Any:
-        if isinstance(position, slice):
-            return [self[each] for each in range(len(self))[position]]
         for argument, count in self._runs:
             if position < count:
                 return self._slot(argument, position)
@@ -69,7 +67,9 @@ class Slots(Sequence[Slot]):
         else:
             name = argument.type_attr
             enum = attr(self._node, name).type if name else argument.type
-        return Slot(argument.name, position, name, bool(argument.type_list_attr), _dtype(enum))
+        # A function's placeholder attribute has no type yet.
+        dtype = tf.as_dtype(enum).base_dtype if enum else tf.variant
+        return Slot(argument.name, position, name, bool(argument.type_list_attr), dtype)
 
 
 def set_type(node: NodeDef, slot: Slot, dtype: tf.DType) -> None:
@@ -127,8 +127,3 @@ def _count(node: NodeDef, argument: OpDef.ArgDef) -> int:
     if argument.type_list_attr:
         return len(attr(node, argument.type_list_attr).list.type)
     return attr(node, argument.number_attr).i if argument.number_attr else 1
-
-
-def _dtype(enum: int) -> tf.DType:
-    # A function's placeholder attribute has no type yet.
-    return tf.as_dtype(enum).base_dtype if enum else tf.variant

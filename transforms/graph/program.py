@@ -58,8 +58,7 @@ class Program:
 
     def op_def(self, op: str) -> OpDef | None:
         """None for an op that is not registered. In TF1 graphs a function's name is an op."""
-        function = self.functions[op].function if op in self.functions else None
-        return function.signature if function else ops.registered(op)
+        return self.functions[op].signature if op in self.functions else ops.registered(op)
 
     def nodes(self, within: Reach | None = None) -> Iterator[tuple[Body, NodeDef]]:
         for body in self.bodies:

@@ -25,8 +25,7 @@ def retype(flow: Flow, dtype: tf.DType, shape: Sequence[int] | None = None) -> N
         if (body, body.input(node, position)) in values:
             set_input_type(body, node, position, dtype)
     for body, position in flow.returns:
-        assert body.function
-        result = body.function.signature.output_arg[position]
+        result = body.signature.output_arg[position]
         if (body, body.returns[position]) in values:
             result.type = dtype.as_datatype_enum
         _describe(result.handle_data, dtype, proto)
@@ -40,18 +39,16 @@ def retype(flow: Flow, dtype: tf.DType, shape: Sequence[int] | None = None) -> N
                 node.attr["dtype"].type = dtype.as_datatype_enum
             if proto is not None and node.op in (*VARIABLES, "EnsureShape"):
                 node.attr["shape"].shape.CopyFrom(proto)
-        elif body.function:
-            argument = body.argument(ref.node)
-            _describe(argument.handle_data, dtype, proto)
+        else:
+            _describe(body.argument(ref.node).handle_data, dtype, proto)
 
 
 def set_type(body: Body, ref: Ref, dtype: tf.DType) -> None:
     if node := body.nodes.get(ref.node):
         ops.set_type(node, body.output_slots(node)[ref.output], dtype)
         node.ClearField("experimental_type")
-    elif body.function:
-        argument = body.argument(ref.node)
-        argument.type = dtype.as_datatype_enum
+    else:
+        body.argument(ref.node).type = dtype.as_datatype_enum
 
 
 def set_input_type(body: Body, node: NodeDef, position: int, dtype: tf.DType) -> None:
@@ -73,8 +70,8 @@ def set_shape(body: Body, ref: Ref, shape: TensorShapeProto) -> None:
             record.list.shape[position].CopyFrom(shape)
 
 
-def reconcile(body: Body) -> int:
-    """Casts wherever one float type meets an input or result of another. Returns how often."""
+def reconcile(body: Body) -> None:
+    """Casts wherever one float type meets an input or result of another."""
     casts: dict[tuple[Ref, tf.DType], Ref] = {}
 
     def converted(ref: Ref, wanted: tf.DType) -> Ref:
@@ -90,11 +87,10 @@ def reconcile(body: Body) -> int:
         for position, (ref, slot) in enumerate(inputs):
             if (new := converted(ref, slot.dtype)) != ref:
                 body.set_input(node, position, new)
-    results = body.function.signature.output_arg if body.function else []
+    results = body.signature.output_arg
     for position, (ref, result) in enumerate(zip(body.returns, results, strict=True)):
         if result.type and (new := converted(ref, tf.as_dtype(result.type))) != ref:
             body.set_return(position, new)
-    return len(casts)
 
 
 def _describe(handle_data: Iterable[Any], dtype: tf.DType, shape: TensorShapeProto | None) -> None:

@@ -79,10 +79,9 @@ def _hoist(
     body.set_inputs(node, [argument])
     if objects := draft.objects:
         constant = objects.add(constant={"operation": ref.node})
-        for name in {function.name for function in affected} & set(
-            objects.graph.concrete_functions
-        ):
-            objects.graph.concrete_functions[name].bound_inputs.append(constant)
+        for function in affected:
+            if saved := objects.graph.concrete_functions.get(function.name):
+                saved.bound_inputs.append(constant)
     return draft.top.nodes[ref.node]
 
 
@@ -94,8 +93,8 @@ def _make_variable(draft: Draft, node: NodeDef, flow: Flow) -> None:
     for relay in flow.relays:
         relay.node.op = _STATEFUL.get(relay.node.op, relay.node.op)
     for body, ref in flow.places:
-        if body.function and ref.node not in body.nodes:
-            body.function.signature.is_stateful = True
+        if ref.node not in body.nodes:
+            body.signature.is_stateful = True
             argument = body.argument(ref.node)
             argument.handle_data.add(dtype=tf.float32.as_datatype_enum, shape=shape.as_proto())
     for body, reader, position in flow.uses:

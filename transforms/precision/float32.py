@@ -47,9 +47,7 @@ def _widen_body(body: Body) -> bool:
     for node in changed:
         if node.op == "Cast" and node.attr["SrcT"].type == node.attr["DstT"].type:
             body.set_op(node, "Identity", T=tf.float32)
-    if not body.function:
-        return bool(changed)
-    signature = body.function.signature
+    signature = body.signature
     before = signature.SerializeToString()
     for argument in (*signature.input_arg, *signature.output_arg):
         if argument.type in _HALVES:
@@ -93,13 +91,12 @@ def _keep_signatures(draft: Draft) -> None:
             for node, position in top.readers(ref) if draft.objects else ():
                 for call in draft.program.calls(top, node):
                     set_input_type(top, node, position, dtype)
-                    set_type(call.callee, Ref(call.callee.arguments[position]), dtype)
+                    set_type(call.callee, call.callee.argument_at(position), dtype)
         for info in (info for info in signature.outputs.values() if info.dtype in _HALVES):
             ref, dtype = Ref.parse(info.name), tf.as_dtype(info.dtype)
             if draft.objects and top.nodes[ref.node].op in PLAIN_CALLS:
                 (call,) = draft.program.calls(top, top.nodes[ref.node])
-                assert call.callee.function
                 set_type(top, ref, dtype)
-                call.callee.function.signature.output_arg[ref.output].type = info.dtype
+                call.callee.signature.output_arg[ref.output].type = info.dtype
             elif top.dtype(ref) != dtype:
                 info.name = str(top.add_cast(f"{ref.node}/as_served", ref, tf.float32, dtype))

@@ -212,11 +212,10 @@ def _function(draft: Draft, name: str, types: Sequence[tf.DType]) -> tuple[Body,
 
 
 def _returns(body: Body, results: Sequence[Ref], effects: Sequence[Ref] = ()) -> None:
-    assert body.function
     for result in results:
         body.add_return(result)
     for effect in effects:
-        body.function.signature.is_stateful = True
+        body.signature.is_stateful = True
         body.add_control_return(effect.node)
 
 
