@@ -9,15 +9,9 @@ class Checksum:
         self._crc = google_crc32c.value(data)
 
     def add(self, data: bytes | np.ndarray) -> None:
-        if isinstance(data, np.ndarray):
-            data = as_bytes(data)
+        """An array must be a flat run of bytes."""
         self._crc = google_crc32c.extend(self._crc, data)
 
     @property
     def masked(self) -> int:
         return ((self._crc >> 15 | self._crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-
-
-def as_bytes(array: np.ndarray) -> np.ndarray:
-    """A view of the array's bytes. bfloat16 has no buffer format, so nothing else will do."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

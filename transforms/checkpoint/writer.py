@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.tensor_bundle_pb2 import BundleEntryProto, BundleHeaderProto
 
-from export_pipeline.transforms.checkpoint.checksum import Checksum, as_bytes
+from export_pipeline.transforms.checkpoint.checksum import Checksum
 from export_pipeline.transforms.checkpoint.index import data_file, is_numeric
 from export_pipeline.transforms.checkpoint.payloads import string_payload
 from export_pipeline.transforms.checkpoint.reader import Checkpoint
@@ -169,7 +169,9 @@ def _write(file: _DataFile, stream: Stream) -> dict[bytes, bytes]:
     checksums = {output.key: Checksum() for output in stream.outputs}
     for step in stream.chunks():
         for key, chunk in zip(checksums, step, strict=True):
-            checksums[key].add(data := as_bytes(chunk))
+            # bfloat16 has no buffer format, so nothing but a view of its bytes will do.
+            data = np.ascontiguousarray(chunk).reshape(-1).view(np.uint8)
+            checksums[key].add(data)
             file.append(key, data)
     entries = {}
     for output in stream.outputs:

@@ -10,14 +10,12 @@ _ARITHMETIC = PRODUCTS | {"Mul", "Add", "AddV2", "Sub", "RealDiv", "Sum", "Mean"
 
 def precision_of(model: SavedModel) -> str:
     """`mixed_…` if it computes in a narrow type at all; else the coarsest type that it stores."""
-    computed = {
-        slot.dtype.name
-        for body, node in model.program.nodes(model.reach())
-        if node.op in _ARITHMETIC
-        for slot in body.output_slots(node)
-        if slot.dtype.is_floating
-    }
-    computed |= {"int8" for _, node in model.program.nodes(model.reach()) if ADDED in node.attr}
+    computed = set()
+    for body, node in model.program.nodes(model.reach()):
+        if node.op in _ARITHMETIC:
+            computed |= {s.dtype.name for s in body.output_slots(node) if s.dtype.is_floating}
+        if ADDED in node.attr:
+            computed.add("int8")
     tensors = model.checkpoint.tensors.values() if model.checkpoint else ()
     stored = {tensor.stored_dtype.name for tensor in tensors if tensor.dtype.is_floating}
     last_first = [*reversed(PRECISIONS.values())]

@@ -1,9 +1,11 @@
 """Deciding what a port does. Nothing is changed or written here."""
 
+import collections
 import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import TypeVar
 
 import ml_dtypes
 import tensorflow as tf
@@ -18,14 +20,17 @@ from export_pipeline.transforms.checkpoint.patterns import Patterns
 from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.graph.alternatives import swappable_functions
 from export_pipeline.transforms.graph.body import Ref
-from export_pipeline.transforms.graph.flow import Place
+from export_pipeline.transforms.graph.flow import Flow, Place
 from export_pipeline.transforms.precision import survey
 from export_pipeline.transforms.precision.mixed import MODERATE, MixedPlanner
 from export_pipeline.transforms.precision.plan import Plan, TensorPlan
 from export_pipeline.transforms.precision.usage import HALVES, WeightUsage, gathers_rows
 from export_pipeline.transforms.precisions import precision_named
 from export_pipeline.transforms.savedmodel.draft import Draft
+from export_pipeline.transforms.savedmodel.state import Variable
+from export_pipeline.transforms.traversal import reachable
 
+T = TypeVar("T")
 Choice = tuple[str, str]
 """A storage type, and why it was chosen."""
 
@@ -120,9 +125,7 @@ class PrecisionPlanner:
     @functools.cached_property
     def _usages(self) -> dict[str, WeightUsage]:
         return {
-            key: WeightUsage(
-                self.draft.program, self._flows.of_variable(*self._nodes(key)), w.tensor.shape
-            )
+            key: WeightUsage(self.draft.program, self._flow(w.variables), w.tensor.shape)
             for key, w in self.draft.weights.items()
         }
 
@@ -176,20 +179,14 @@ class PrecisionPlanner:
             if len(self._usages[key].shape) == 1 and peak <= MODERATE[1] and not self._kept_by(key)
         }
 
-    def _nodes(self, key: str) -> list[str]:
-        return [variable.node for variable in self.draft.weights[key].variables]
+    def _flow(self, variables: Iterable[Variable]) -> Flow:
+        return self._flows.of_variable(*(variable.node for variable in variables))
 
     def _groups(self, keys: list[str]) -> Iterator[list[str]]:
         """Weights that pass through one argument of one function must share a type in memory."""
-        groups = {key: [key] for key in keys}
-        first_at: dict[Place, str] = {}
-        for key in keys:
-            for place in self._usages[key].flow.places:
-                ours, theirs = groups[key], groups[first_at.setdefault(place, key)]
-                if ours is not theirs:
-                    theirs += ours
-                    groups |= dict.fromkeys(ours, theirs)
-        return (group for key, group in groups.items() if key == group[0])
+        places = [(key, place) for key in keys for place in self._usages[key].flow.places]
+        last_at = {place: key for key, place in places}
+        return tied_groups((key, last_at[place]) for key, place in places)
 
     def _narrow_in_memory(
         self, group: list[TensorPlan], mixed: MixedPlanner | None
@@ -214,7 +211,7 @@ class PrecisionPlanner:
 
     def _can_retype(self, group: list[TensorPlan]) -> bool:
         variables = [v for plan in group for v in self.draft.weights[plan.key].variables]
-        flow = self._flows.of_variable(*(variable.node for variable in variables))
+        flow = self._flow(variables)
         touched = [*flow.places, *(Place(use.body, Ref(use.node.name)) for use in flow.uses)]
         endpoints, swappable = self._pinned
         return (
@@ -246,3 +243,16 @@ class PrecisionPlanner:
     def _warnings(self) -> Iterator[str]:
         for pattern in self.keep.unused():
             yield f"keep_float32 has {pattern!r}, which matches no weight or op."
+
+
+def tied_groups(pairs: Iterable[tuple[T, T]]) -> Iterator[list[T]]:
+    """The items, in the groups that these pairs join."""
+    ties = collections.defaultdict(list)
+    for one, other in pairs:
+        ties[one].append(other)
+        ties[other].append(one)
+    done: set[T] = set()
+    for item in ties:
+        if item not in done:
+            done.update(group := list(reachable([item], ties.__getitem__)))
+            yield group

@@ -61,12 +61,11 @@ class Ranking:
         return options
 
     def _error(self, key: str, encoding: Encoding) -> float:
-        exact, rounded = self._draft.chunks(key), survey.rounded(encoding, self._draft.chunks(key))
+        exact = self._draft.chunks(key)
+        rounded = ChunkReader(survey.rounded(encoding, self._draft.chunks(key)))
         if self._is_weighted and (checkpoint := self._draft.model.checkpoint):
-            return _weighted_error(
-                exact, ChunkReader(rounded), ChunkReader(checkpoint.chunks(self._slots[key]))
-            )
-        return _relative_error(exact, ChunkReader(rounded))
+            return _weighted_error(exact, rounded, ChunkReader(checkpoint.chunks(self._slots[key])))
+        return _relative_error(exact, rounded)
 
 
 def _weighted_error(

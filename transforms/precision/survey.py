@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import tee
+from operator import itemgetter
 from typing import TypeVar
 
 import numpy as np
@@ -61,7 +62,7 @@ def peaks_along(chunks: Iterable[np.ndarray], shape: tuple[int, ...], axis: int)
 def rounded(encoding: Encoding, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     """The values as they are after being stored and loaded."""
     copies = tee(encoding.encode(chunks), len(encoding.stored("")))
-    return encoding.decode(*(_column(copy, n) for n, copy in enumerate(copies)))
+    return encoding.decode(*(map(itemgetter(n), copy) for n, copy in enumerate(copies)))
 
 
 def relative_error(exact: Iterable[np.ndarray], approximate: Iterable[np.ndarray]) -> float:
@@ -85,7 +86,3 @@ def _rows(chunks: Iterable[np.ndarray], columns: int) -> Iterator[tuple[int, np.
         rows = np.pad(chunk.astype(np.float32), (before, -(before + chunk.size) % columns))
         yield first, rows.reshape(-1, columns)
         start += chunk.size
-
-
-def _column(steps: Iterable[tuple[np.ndarray, ...]], position: int) -> Iterator[np.ndarray]:
-    return (step[position] for step in steps)

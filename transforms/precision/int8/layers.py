@@ -57,10 +57,8 @@ def find_layers(planner: PrecisionPlanner) -> Found:
     usable: dict[str, set[tuple[object, ...]]] = {}
     for editor in every:
         for node in editor.nodes(PRODUCTS):
-            reasons[editor.body.name, node.name] = _why_not(editor, node, planner)
-    for editor in every:
-        for node in editor.nodes(INT8_KERNELS):
-            if not reasons[editor.body.name, node.name]:
+            reason = reasons[editor.body.name, node.name] = _why_not(editor, node, planner)
+            if not reason:
                 weight = editor.weight(editor.body.input(node, 1))
                 assert weight
                 form = node.op, weight.shape, ops.attr(node, "transpose_b").b
@@ -250,10 +248,8 @@ class _Finder:
     def _extent(self, ref: Ref) -> Extent:
         if (pad := moved_from(self._editor, ref)) and pad.op == "Pad":
             image, amounts = self._body.inputs(pad)
-            (root, sides), (batch, *added, _) = (
-                self._extent(image),
-                self._editor.known(amounts).sum(1),
-            )
+            root, sides = self._extent(image)
+            batch, *added, _ = self._editor.known(amounts).sum(1)
             if not batch:
                 return root, tuple(
                     (a + int(n) * b, b) for (a, b), n in zip(sides, added, strict=True)

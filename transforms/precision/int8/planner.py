@@ -20,9 +20,8 @@ from export_pipeline.transforms.precision.int8.grids import (
 from export_pipeline.transforms.precision.int8.layers import Found
 from export_pipeline.transforms.precision.int8.plan import GELUS, Grid, Layer, LayerPlan, Site
 from export_pipeline.transforms.precision.plan import OpPlan, Plan
-from export_pipeline.transforms.precision.planner import PrecisionPlanner
+from export_pipeline.transforms.precision.planner import PrecisionPlanner, tied_groups
 from export_pipeline.transforms.precision.upgrades import Option, Upgrade, best_of
-from export_pipeline.transforms.traversal import reachable
 
 PRECISION = "mixed_int8"
 FIXED, BY_ROW, FLOAT = "fixed scales", "run-time scales", "float32"
@@ -67,7 +66,7 @@ class Int8Planner:
         self._grids: dict[Site, Grid] = {}
         self._errors: dict[Layer, tuple[float, float]] = {}
         """With fixed scales, and with run-time ones."""
-        for group in self._groups():
+        for group in tied_groups(self._ties()):
             self._fit(group)
         self._limited: dict[str, str] = {}
         """Why a key cannot have fixed scales."""
@@ -101,20 +100,12 @@ class Int8Planner:
         ]
         return replace(plan, tensors=tensors, ops=[*ops, *self._found.left], layers=layers)
 
-    def _groups(self) -> Iterator[list[Site]]:
+    def _ties(self) -> Iterator[tuple[Site, Site]]:
         """Tensors that meet one weight, or that a kernel adds, must have the same levels."""
-        ties = collections.defaultdict(list)
         for layer in self._found.layers:
-            pairs = [(layer.origin, self._by_key[layer.key][0].origin)]
-            pairs += [(layer.result, layer.summand_origin)] if layer.summand_origin else []
-            for one, other in pairs:
-                ties[one].append(other)
-                ties[other].append(one)
-        done: set[Site] = set()
-        for site in list(ties):
-            if site not in done:
-                done.update(group := list(reachable([site], ties.__getitem__)))
-                yield group
+            yield layer.origin, self._by_key[layer.key][0].origin
+            if layer.summand_origin:
+                yield layer.result, layer.summand_origin
 
     def _fit(self, group: list[Site]) -> None:
         seen = [self._seen.get(site) for site in group]
@@ -132,14 +123,10 @@ class Int8Planner:
         self._grids |= fit_grids(tensors, any(maker.activation not in GELUS for maker in makers))
         for layer in reading:
             tensor, grid = tensors[layer.origin], self._grids[layer.origin]
-            fixed, by_row = (
-                math.sqrt(self._readers[layer.key].error(tensor, grid.levels, squares))
-                for squares in (
-                    squares_of(tensor.seen, grid),
-                    tensor.squares_by_row(self._row_grid(layer)),
-                )
-            )
-            self._errors[layer] = fixed, by_row
+            error = functools.partial(self._readers[layer.key].error, tensor, grid.levels)
+            fixed = error(squares_of(tensor.seen, grid))
+            by_row = error(tensor.squares_by_row(self._row_grid(layer)))
+            self._errors[layer] = math.sqrt(fixed), math.sqrt(by_row)
 
     def _options(self, key: str) -> Iterator[Option]:
         layers, (window, inputs, outputs) = self._by_key[key], self._by_key[key][0].folded
@@ -209,12 +196,10 @@ class Int8Planner:
 
     def _round(self, key: str) -> tuple[np.ndarray, np.ndarray, dict[Layer, np.ndarray]]:
         """For each output: its scale, its weights' sum, and in each layer the mean that is lost."""
-        layers, values = self._by_key[key], self._planner.draft.read(key)
+        layers, values = self._by_key[key], self._planner.draft.read(key).reshape(-1)
         encoding = self._encoding(key, self._row_grid(layers[0]))
-        ((whole, scales),) = encoding.encode([values.reshape(-1)])
-        lost = encoding.fold(values.reshape(-1) - next(encoding.decode([whole], [scales]))).sum(
-            axis=0
-        )
+        ((whole, scales),) = encoding.encode([values])
+        lost = encoding.fold(values - next(encoding.decode([whole], [scales]))).sum(axis=0)
         means = {layer: self._seen[layer.x].mean for layer in layers if layer.x in self._seen}
         drifts = {k: mean * lost[0] if k.is_depthwise else mean @ lost for k, mean in means.items()}
         return scales, encoding.fold(whole).sum(axis=(0, 1), dtype=np.int64), drifts

@@ -66,7 +66,7 @@ class _Rewrite:
         }
         for plan, kernel, _, _ in built:
             if plan.adds:
-                self._guard_summand(body.nodes[kernel.node], unique)
+                self._guard_summand(body.nodes[kernel.node], plan.adds, unique)
         for name in body.nodes.keys() - old:
             body.nodes[name].attr[ADDED].b = True
 
@@ -179,10 +179,7 @@ class _Rewrite:
 
     def _as_bytes(self, ref: Ref, grid: Grid, origin: Ref) -> Ref:
         if ref not in self._bytes:
-            move = (
-                moved_from(self._editor, ref) if ref != origin and origin in self._bytes else None
-            )
-            if move:
+            if ref != origin and origin in self._bytes and (move := moved_from(self._editor, ref)):
                 source, *others = self._body.inputs(move)
                 x = self._as_bytes(source, grid, origin)
                 self._bytes[ref] = self._moved(move.op, x, grid, *others, **own_attrs(move))
@@ -221,7 +218,7 @@ class _Rewrite:
         x = self._add(op, x, *others, **attrs)
         return self._add("Bitcast", x, T=tf.uint8, type=tf.quint8)
 
-    def _guard_summand(self, kernel: NodeDef, unique: set[Ref]) -> None:
+    def _guard_summand(self, kernel: NodeDef, grid: Grid, unique: set[Ref]) -> None:
         """A kernel writes over its summand, and crashes if anything else still holds that."""
         body, summand = self._body, self._body.input(kernel, 3)
         done = body.ancestors([body.input(kernel, 0).node], controls=False)
@@ -229,9 +226,7 @@ class _Rewrite:
         is_last = all(node.name in done and node.op in INT8_KERNELS.values() for node in others)
         if not (summand in unique and is_last):
             self._beside = kernel
-            x = self._add("Bitcast", summand, T=tf.quint8, type=tf.uint8)
-            x = self._add("DeepCopy", x, T=tf.uint8)
-            body.set_input(kernel, 3, self._add("Bitcast", x, T=tf.uint8, type=tf.quint8))
+            body.set_input(kernel, 3, self._moved("DeepCopy", summand, grid))
 
     def _times(self, x: Ref, factor: Ref | np.ndarray, like: Ref | None = None) -> Ref:
         return self._add("Mul", x, factor, like=like, T=tf.float32)

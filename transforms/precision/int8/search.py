@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -121,9 +121,8 @@ def _judge(result: ModelRunner, held_out: Reference, whole: Reference) -> Verdic
 def _halves(calls: Sequence[Call], source: ModelRunner) -> tuple[Spool[Call], Spool[Call]]:
     """Every other row, since samples may be sorted. Failing that, every other request."""
     halves: tuple[Spool[Call], Spool[Call]] = Spool(), Spool()
-    rows, turns = collections.Counter[str](), collections.Counter[str]()
+    turns = collections.Counter[str]()
     for call in (call for call in calls if call.origin and not call.repeated):
-        rows[call.signature] += call.rows
         if is_by_row(call, source) and not source.remembers:
             # Calibration checks its ranges across requests, so even one batch must give two.
             parts = (0, slice(0, None, 4)), (0, slice(2, None, 4)), (1, slice(1, None, 2))
@@ -133,7 +132,7 @@ def _halves(calls: Sequence[Call], source: ModelRunner) -> tuple[Spool[Call], Sp
         else:
             halves[turns[call.signature] % 2].append(call)
             turns[call.signature] += 1
-    if (count := max(rows.values(), default=0)) < LEAST_ROWS or not halves[1]:
+    if (count := _rows(itertools.chain(*halves))) < LEAST_ROWS or not halves[1]:
         have = f"The samples have {count}" + ", in one request" * (count >= LEAST_ROWS)
         raise Refused(
             f"Precision mixed_int8 needs at least {LEAST_ROWS} rows of samples, and does best with "
@@ -143,9 +142,9 @@ def _halves(calls: Sequence[Call], source: ModelRunner) -> tuple[Spool[Call], Sp
     return halves
 
 
-def _rows(calls: Sequence[Call]) -> int:
+def _rows(calls: Iterable[Call]) -> int:
     """Those of the signature that has most. Others may be given the same rows."""
     rows = collections.Counter[str]()
     for call in calls:
         rows[call.signature] += call.rows
-    return max(rows.values())
+    return max(rows.values(), default=0)
