@@ -17,6 +17,7 @@ from tests.precision.models import (
     save,
     save_tf1,
     served_types,
+    tf1,
 )
 
 MIXED = ["mixed_float16", "mixed_bfloat16"]
@@ -159,3 +160,36 @@ def test_half_signatures_and_bit_patterns_are_kept(tmp_path, is_tf2):
     for (got,) in answers(tmp_path / "b", x):
         assert got.dtype == np.float16
         np.testing.assert_allclose(got, X @ W + 1, atol=3e-3)
+
+
+def as_one_ragged_row(y):
+    return tf.RaggedTensor.from_row_lengths(tf.reshape(y, [-1]), [tf.size(y)], validate=False)
+
+
+@pytest.mark.parametrize("is_tf2", [False, True])
+@pytest.mark.parametrize("pack", [tf.sparse.from_dense, as_one_ragged_row])
+def test_sparse_and_ragged_outputs_keep_their_half_values(tmp_path, pack, is_tf2):
+    def serve(x):
+        return pack(tf.cast(x, tf.float16) @ W.astype(np.float16))
+
+    if is_tf2:
+        save(tmp_path / "a", lambda _, x: serve(x), X)
+    else:
+        save_tf1(tmp_path / "a", serve, X)
+    port_model(tmp_path / "a", tmp_path / "b", "float32")
+    assert served_types(tmp_path / "b")["MatMul"] == ["float32"]
+    got = tf.saved_model.load(tmp_path / "b").signatures["serving_default"](x=X)["y"].values
+    assert got.dtype == tf.float16
+    np.testing.assert_allclose(got, (X @ W).ravel(), atol=3e-3)
+
+
+def test_a_sparse_input_keeps_its_half_values(tmp_path):
+    with tf.Graph().as_default(), tf1.Session() as session:
+        x = tf1.sparse_placeholder(tf.float16, [None, len(W)])
+        y = tf.sparse.to_dense(x) @ W.astype(np.float16)
+        tf1.saved_model.simple_save(session, str(tmp_path / "a"), {"x": x}, {"y": y})
+    port_model(tmp_path / "a", tmp_path / "b", "float32")
+    fed = tf.sparse.from_dense(X.astype(np.float16))
+    serve = tf.saved_model.load(tmp_path / "b").signatures["serving_default"]
+    got = serve(x_indices=fed.indices, x_values=fed.values, x_dense_shape=fed.dense_shape)["y"]
+    np.testing.assert_allclose(got, X @ W, atol=3e-3)

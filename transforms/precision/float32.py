@@ -3,10 +3,13 @@
 Left alone: what clients feed and fetch, and ops whose type says how to read bytes.
 """
 
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework import full_type_pb2
 from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.protobuf.meta_graph_pb2 import TensorInfo
 
 from export_pipeline.transforms.graph.body import Body, Ref
 from export_pipeline.transforms.graph.program import PLAIN_CALLS
@@ -85,18 +88,29 @@ def _keep_signatures(draft: Draft) -> None:
     """In a TF2 model the signature's function is an interface too: Python calls it."""
     top = draft.top
     for signature in draft.model.signatures.values():
-        for info in (info for info in signature.inputs.values() if info.dtype in _HALVES):
-            ref, dtype = Ref.parse(info.name), tf.as_dtype(info.dtype)
+        for _, ref, dtype in _half_tensors(signature.inputs.values()):
             set_type(top, ref, dtype)
             for node, position in top.readers(ref) if draft.objects else ():
                 for call in draft.program.calls(top, node):
                     set_input_type(top, node, position, dtype)
                     set_type(call.callee, call.callee.argument_at(position), dtype)
-        for info in (info for info in signature.outputs.values() if info.dtype in _HALVES):
-            ref, dtype = Ref.parse(info.name), tf.as_dtype(info.dtype)
+        for info, ref, dtype in _half_tensors(signature.outputs.values()):
             if draft.objects and top.nodes[ref.node].op in PLAIN_CALLS:
                 (call,) = draft.program.calls(top, top.nodes[ref.node])
                 set_type(top, ref, dtype)
                 call.callee.signature.output_arg[ref.output].type = info.dtype
             elif top.dtype(ref) != dtype:
-                info.name = str(top.add_cast(f"{ref.node}/as_served", ref, tf.float32, dtype))
+                cast = str(top.add_cast(f"{ref.node}/as_served", ref, tf.float32, dtype))
+                if info.name:
+                    info.name = cast
+                else:
+                    info.coo_sparse.values_tensor_name = cast
+
+
+def _half_tensors(infos: Iterable[TensorInfo]) -> Iterator[tuple[TensorInfo, Ref, tf.DType]]:
+    """Those of a half type, the values of sparse and ragged tensors included."""
+    for info in infos:
+        yield from _half_tensors(info.composite_tensor.components)
+        if info.dtype in _HALVES:
+            name = info.name or info.coo_sparse.values_tensor_name
+            yield info, Ref.parse(name), tf.as_dtype(info.dtype)
