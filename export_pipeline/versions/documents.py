@@ -18,10 +18,6 @@ class Damaged(ExportError):
     """A manifest or a record cannot be understood."""
 
 
-class TooNew(ExportError):
-    """A manifest or a record was written in a later format."""
-
-
 def timestamp(seconds: float | None = None) -> str:
     moment = datetime.now(UTC) if seconds is None else datetime.fromtimestamp(seconds, UTC)
     return moment.strftime("%Y-%m-%dT%H:%M:%SZ")
@@ -45,7 +41,7 @@ class Document:
                 return cls(**{name: found[name] for name in names & found.keys()})
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise Damaged(f"{location} is damaged ({type(error).__name__}: {error})") from error
-        raise TooNew(
+        raise ExportError(
             f"{location} has format version {found['format_version']}, and this release reads up "
             f"to {FORMAT_VERSION}. Upgrade export-pipeline."
         )

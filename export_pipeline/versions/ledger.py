@@ -143,12 +143,10 @@ class Ledger:
     def note_tags(self, number: int, tags: dict[str, str], scratch: str) -> None:
         self._decide(f"tags/{number}", Tags(tags=tags), scratch)
 
-    def hold_on(self, name: str) -> Hold | None:
-        return self._read(Hold, f"holds/{short_name(name)}")
-
     def hold_on_export(self, manifest: Manifest) -> Hold | None:
-        narrow = _hold_name(manifest.source_key, manifest.inputs)
-        return self.hold_on(narrow) or self.hold_on(manifest.source_key)
+        names = (_hold_name(manifest.source_key, manifest.inputs), manifest.source_key)
+        found = (self._read(Hold, f"holds/{short_name(name)}") for name in names)
+        return next(filter(None, found), None)
 
     def holds(self) -> list[Hold]:
         names = self._backend.children(join(self._root, "holds"))

@@ -86,13 +86,12 @@ class VersionStore:
             good_tags = claim.tags | self._ledger.installed_tags(version.number)
         return [*now.problems, *changed_files(self._base.backend, now, good_tags)]
 
-    def check_number(self, number: int) -> str | None:
-        """Refuses a user's number that is taken. Returns a warning if servers would ignore it."""
+    def check_number(self, number: int) -> None:
+        """Refuses a user's number that is taken."""
         if not 0 <= number <= HIGHEST_VERSION:
             raise ExportError(f"version_number must be from 0 to {HIGHEST_VERSION}, not {number}.")
         if number in protocol.used_numbers(self._base):
             raise protocol.number_taken(self._base, number)
-        return self.warning_for(number)
 
     def refuse_training_format(self) -> None:
         """For a version that is no SavedModel: a server that starts would take it, and fail."""
@@ -103,15 +102,14 @@ class VersionStore:
                 "highest version is a Keras file or a checkpoint. Give those a folder of their own."
             )
 
-    def warning_for(self, number: int) -> str | None:
-        """Says so if a server would pass over this number."""
-        return notices.passed_over(self.model_dir, number, self.numbers())
-
     def warnings_for(self, version: Version) -> list[str]:
         """What keeps a server from serving a new version."""
         if version.kind != "savedmodel":
             return []
-        found = [self.warning_for(version.number), notices.closed_version(version)]
+        found = [
+            notices.passed_over(self.model_dir, version.number, self.numbers()),
+            notices.closed_version(version),
+        ]
         if version.restores is not None:
             found.append(notices.labels_left(self.model_dir, version))
         return list(filter(None, found))
@@ -172,10 +170,6 @@ class VersionStore:
             rollbacks.hold_exports(self._base, workspace, versions, target)
             number = protocol.commit(self._base, claim)
         return self._read(number, str(number))
-
-    def held(self, source_key: str) -> Hold | None:
-        """Whether all of this source was rolled back. As text, the answer is the reason to give."""
-        return self._ledger.hold_on(source_key)
 
     def is_held(self, version: Version) -> bool:
         """Whether the export that made a version would be held."""

@@ -120,7 +120,7 @@ def test_a_killed_rollback_never_stands_without_its_hold(disk):
         scene.store.recover()
         if scene.numbers() != [1, 2]:
             assert (scene.numbers(), scene.read(3)) == ([1, 2, 3], scene.read(1))
-            assert scene.store.held("b")
+            assert scene.store.holds().get("b")
 
 
 def _installing(site):

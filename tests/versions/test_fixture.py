@@ -28,7 +28,7 @@ def test_format_1_can_be_read_and_carried_on(site):
     assert {(v.manifest.precision, v.manifest.gate["rows"]) for v in versions} == {("float16", 2)}
     assert [store.check(version) for version in versions] == [[], [], []]
     assert list(store.holds()) == [versions[1].manifest.source_key]
-    assert store.held(versions[1].manifest.source_key).version == 3
+    assert store.holds().get(versions[1].manifest.source_key).version == 3
     with pytest.raises(ExportError, match="is taken"):
         store.check_number(1)
 

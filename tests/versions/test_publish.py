@@ -10,6 +10,7 @@ import pytest
 
 from export_pipeline import ExportError, storage
 from export_pipeline.versions import Manifest
+from export_pipeline.versions.notices import passed_over
 from tests.versions.support import DATA, MANIFEST, exit_code, model_files, start
 
 
@@ -77,14 +78,16 @@ def test_other_tools_versions_are_carried_on_from_and_left_alone(site):
 
 
 def test_a_number_of_the_users_own(site):
-    assert site.store.check_number(5000) is None
+    site.store.check_number(5000)
+    assert passed_over(site.model_dir, 5000, site.store.numbers()) is None
     assert site.publish("a", number=5000).number == 5000
     assert site.publish("a", number=5000).number == 5000
     with pytest.raises(ExportError, match="version_number 5000 is taken"):
         site.publish("b", number=5000)
     assert site.model_in(5000) == model_files("a")
 
-    assert "lower than version 5000" in site.store.check_number(40)
+    site.store.check_number(40)
+    assert "lower than version 5000" in passed_over(site.model_dir, 40, site.store.numbers())
     assert site.publish("c", number=40).number == 40
     assert site.publish("d").number == 5001
     assert site.leftovers() == []
@@ -207,7 +210,7 @@ def test_everything_is_on_the_disk_before_the_rename_and_the_rename_after(disk, 
 def test_looking_creates_nothing(site):
     store = site.store
     store.recover()
-    assert (store.versions(), store.held("a"), store.prune(1)) == ([], None, [])
+    assert (store.versions(), store.holds().get("a"), store.prune(1)) == ([], None, [])
     assert not storage.exists(site.model_dir.removesuffix("/model"))
 
 

@@ -26,10 +26,10 @@ def test_a_rollback_republishes_old_bytes_and_holds_through_pruning(site):
     assert (version.number, version.restores) == (3, 1)
     assert site.read(3) == old
     assert numbers(site.store.prune(1)) == [1, 2]
-    assert "version 2" in str(site.store.held("b"))
-    assert site.store.holds() == {"b": site.store.held("b")}
+    assert "version 2" in str(site.store.holds().get("b"))
+    assert list(site.store.holds()) == ["b"]
     site.store.release("b")
-    assert site.store.held("b") is None
+    assert site.store.holds().get("b") is None
 
 
 def test_rolling_back_again_goes_further_back(disk):
@@ -37,23 +37,23 @@ def test_rolling_back_again_goes_further_back(disk):
     assert [disk.store.rollback().restores for _ in range(2)] == [2, 1]
     with pytest.raises(ExportError, match="no good version before version 1"):
         disk.store.rollback()
-    assert [bool(disk.store.held(source)) for source in "abc"] == [False, True, True]
+    assert [bool(disk.store.holds().get(source)) for source in "abc"] == [False, True, True]
 
 
 def test_a_rollback_holds_all_that_it_passes_and_frees_what_it_restores(disk):
     disk.publish_each("abc")
     disk.delete_version(2)
     disk.store.rollback(to=1)
-    assert [bool(disk.store.held(source)) for source in "abc"] == [False, True, True]
+    assert [bool(disk.store.holds().get(source)) for source in "abc"] == [False, True, True]
     disk.store.rollback(to=3)
-    assert [bool(disk.store.held(source)) for source in "abc"] == [True, True, False]
+    assert [bool(disk.store.holds().get(source)) for source in "abc"] == [True, True, False]
 
 
 def test_a_source_that_a_library_upgrade_broke_is_held_too(disk):
     disk.publish("old libraries", source_key="a")
     disk.publish("new libraries", source_key="a")
     disk.store.rollback()
-    assert disk.store.held("a")
+    assert disk.store.holds().get("a")
 
 
 def test_a_rollback_passes_over_damaged_and_rolled_back_versions(disk):
@@ -89,7 +89,7 @@ def test_a_rollback_that_cannot_be_done_changes_nothing(disk, to, reason):
     flip_a_bit(disk, 1)
     with pytest.raises(ExportError, match=reason):
         disk.store.rollback(to)
-    assert (disk.numbers(), disk.store.held("b")) == ([1, 2], None)
+    assert (disk.numbers(), disk.store.holds().get("b")) == ([1, 2], None)
 
 
 def test_pruning_keeps_the_highest_and_has_a_dry_run(site):
@@ -284,4 +284,4 @@ def test_a_first_release_hold_on_the_restored_source_outlasts_the_next_rollback(
     disk.store.rollback()
     disk.publish("b")
     disk.store.rollback()
-    assert disk.store.held("a").version == 2
+    assert disk.store.holds().get("a").version == 2
