@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from export_pipeline.storage import Missing, StorageError, is_remote, join
-from export_pipeline.storage.backend import Advance, Backend
+from export_pipeline.storage.backend import Advance
 from export_pipeline.storage.local import DISK, make_folder, sync
 from export_pipeline.storage.locations import version_number
 from export_pipeline.storage.parallel import Transfer
@@ -16,7 +16,7 @@ from export_pipeline.storage.schemes import backend_for
 from export_pipeline.transforms.sources.saved_model import MODEL_FILES
 from export_pipeline.versions.ledger import RECORDS, Ledger
 from export_pipeline.versions.manifest import MANIFEST
-from export_pipeline.versions.workspaces import BucketWorkspaces, LocalWorkspaces, Workspaces
+from export_pipeline.versions.workspaces import workspaces_in
 
 _MARKERS = (*MODEL_FILES, "model.keras", "ckpt.index", MANIFEST)
 TAKEN = (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR)
@@ -30,9 +30,10 @@ def commit_marker(names: Collection[str]) -> str:
 class VersionFolder(ABC):
     """A model's base path, with its records and its writers' workspaces."""
 
-    def __init__(self, backend: Backend, model_dir: str, workspaces: Workspaces) -> None:
-        self.backend, self.model_dir, self.workspaces = backend, model_dir, workspaces
-        self.ledger = Ledger(backend, model_dir)
+    def __init__(self, model_dir: str) -> None:
+        self.backend, self.model_dir = backend_for(model_dir), model_dir
+        self.workspaces = workspaces_in(join(model_dir, RECORDS, "work"))
+        self.ledger = Ledger(self.backend, model_dir)
 
     def numbered(self) -> list[tuple[int, str]]:
         """All that a server takes for a version, as number and name, lowest first."""
@@ -186,7 +187,5 @@ class BucketVersionFolder(VersionFolder):
 
 
 def version_folder(model_dir: str) -> VersionFolder:
-    backend, folder = backend_for(model_dir), join(model_dir, RECORDS, "work")
-    if is_remote(model_dir):
-        return BucketVersionFolder(backend, model_dir, BucketWorkspaces(backend, folder))
-    return LocalVersionFolder(backend, model_dir, LocalWorkspaces(folder))
+    kind = BucketVersionFolder if is_remote(model_dir) else LocalVersionFolder
+    return kind(model_dir)

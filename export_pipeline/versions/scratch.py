@@ -7,13 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from export_pipeline import storage
-from export_pipeline.storage.schemes import backend_for
-from export_pipeline.versions.workspaces import (
-    BucketWorkspaces,
-    LocalWorkspaces,
-    Workspaces,
-    task_of,
-)
+from export_pipeline.versions.workspaces import workspaces_in
 
 _TASK = ".export-pipeline-run"
 _CONTENTS = "work"
@@ -22,7 +16,7 @@ _CONTENTS = "work"
 @contextlib.contextmanager
 def scratch_area(home: str) -> Iterator[str]:
     """Yields a new hidden place in `home`, and removes it afterwards."""
-    workspaces = _workspaces(home)
+    workspaces = workspaces_in(home)
     with workspaces.open(_TASK) as name:
         area = storage.join(workspaces.path(name), _CONTENTS)
         try:
@@ -44,13 +38,10 @@ def private_folder(home: str | None = None) -> Iterator[Path]:
 def sweep(home: str) -> None:
     """Removes the areas of commands that have died."""
     with contextlib.suppress(storage.StorageError):  # The command will say what is wrong.
-        workspaces = _workspaces(home)
-        for name in workspaces.names():
-            if task_of(name) == _TASK:
-                with workspaces.seize(name) as dead:
-                    if dead:
-                        discard(storage.join(workspaces.path(name), _CONTENTS))
-                        workspaces.remove(name)
+        workspaces = workspaces_in(home)
+        for name in workspaces.abandoned(_TASK):
+            discard(storage.join(workspaces.path(name), _CONTENTS))
+            workspaces.remove(name)
 
 
 def discard(folder: str) -> None:
@@ -59,9 +50,3 @@ def discard(folder: str) -> None:
         if not storage.is_remote(folder):
             folder = str(Path(folder).rename(f"{folder}.{uuid.uuid4().hex}.gone"))
         storage.remove_tree(folder)
-
-
-def _workspaces(home: str) -> Workspaces:
-    if storage.is_remote(home):
-        return BucketWorkspaces(backend_for(home), home)
-    return LocalWorkspaces(home)

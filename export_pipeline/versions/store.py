@@ -20,7 +20,7 @@ from export_pipeline.versions.manifest import Manifest
 from export_pipeline.versions.serving_entries import STABLE, ServingEntries
 from export_pipeline.versions.staging import stage_folder, stage_version
 from export_pipeline.versions.version import Version, changed_files, read_version
-from export_pipeline.versions.workspaces import LocalWorkspaces, task_of, without_workspace_paths
+from export_pipeline.versions.workspaces import LocalWorkspaces, without_workspace_paths
 
 Expected = int | Literal["any"] | None
 """The number of the version that must be live; None if there must be none."""
@@ -211,11 +211,8 @@ class VersionStore:
         protocol.recover(self._base)
         if not is_remote(self.model_dir):
             beside, task = self._beside()
-            for name in beside.names():
-                if task_of(name) == task:
-                    with beside.seize(name) as dead:
-                        if dead:
-                            beside.remove(name)
+            for name in beside.abandoned(task):
+                beside.remove(name)
 
     def _publish(
         self,

@@ -17,9 +17,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import time
 
-from export_pipeline.storage import Missing, StorageError, Unreachable, join
-from export_pipeline.storage.backend import Backend
+from export_pipeline.storage import Missing, StorageError, Unreachable, is_remote, join
 from export_pipeline.storage.local import DISK, make_folder
+from export_pipeline.storage.schemes import backend_for
 from export_pipeline.versions.documents import Damaged, Document
 from export_pipeline.versions.ledger import RECORDS, short_name
 
@@ -43,8 +43,8 @@ def without_workspace_paths() -> Iterator[None]:
 
 
 class Workspaces(ABC):
-    def __init__(self, backend: Backend, folder: str) -> None:
-        self._backend, self._folder = backend, folder
+    def __init__(self, folder: str) -> None:
+        self._backend, self._folder = backend_for(folder), folder
 
     def path(self, name: str) -> str:
         return join(self._folder, name)
@@ -83,6 +83,14 @@ class Workspaces(ABC):
         self._backend.remove_tree(self.path(name))
         self._backend.delete(self._lease(name))
 
+    def abandoned(self, task: str) -> Iterator[str]:
+        """The workspaces of a task whose writers are dead. Each is seized until the next comes."""
+        for name in self.names():
+            if task_of(name) == task:
+                with self.seize(name) as dead:
+                    if dead:
+                        yield name
+
     @abstractmethod
     def seize(self, name: str) -> contextlib.AbstractContextManager[bool]:
         """Yields whether the workspace's writer is dead, so that it may be cleared."""
@@ -97,9 +105,6 @@ class Workspaces(ABC):
 
 class LocalWorkspaces(Workspaces):
     """The lease is a file lock, which the kernel drops however its holder dies."""
-
-    def __init__(self, folder: str) -> None:
-        super().__init__(DISK, folder)
 
     @contextlib.contextmanager
     def _leased(self, name: str) -> Iterator[Callable[[], None]]:
@@ -191,6 +196,10 @@ class BucketWorkspaces(Workspaces):
         with self.open("clock") as probe:
             now = self._backend.stat(self._lease(probe))
         return now is not None and now.modified - renewed >= EXPIRE_SECONDS
+
+
+def workspaces_in(folder: str) -> Workspaces:
+    return BucketWorkspaces(folder) if is_remote(folder) else LocalWorkspaces(folder)
 
 
 def _this_machine() -> str:
