@@ -107,14 +107,3 @@ class Backend(ABC):
             if explanation := self.explain(error, str(location)):
                 raise explanation from error
             raise
-
-
-class Writer:
-    """A sink in the shape of the write-only file that the buckets' clients ask for."""
-
-    def __init__(self, sink: Sink) -> None:
-        self._sink = sink
-
-    def write(self, data: bytes) -> int:
-        self._sink(data)
-        return len(data)

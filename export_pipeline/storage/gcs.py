@@ -7,6 +7,7 @@ import mimetypes
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import requests
@@ -17,7 +18,7 @@ from google.cloud.storage import Blob, Client
 from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
 from google.cloud.storage.retry import DEFAULT_RETRY
 
-from export_pipeline.storage.backend import Advance, Entry, Missing, Sink, StorageError, Writer
+from export_pipeline.storage.backend import Advance, Entry, Missing, Sink, StorageError
 from export_pipeline.storage.bucket import COPY_TIMEOUT, Bucket, no_answer, no_bucket
 from export_pipeline.storage.local import DISK
 from export_pipeline.storage.locations import split_url
@@ -151,7 +152,7 @@ class GCS(Bucket):
         options = _retry_options()
         options["retry"] = options["retry"].with_timeout(None).with_predicate(is_worth_retrying)
         with self.explaining(location):
-            self._blob(location).download_to_file(Writer(take), **options)
+            self._blob(location).download_to_file(SimpleNamespace(write=take), **options)
 
     def upload(self, path: Path, location: str, advance: Advance) -> None:
         blob = self._blob(location)

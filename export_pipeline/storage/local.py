@@ -55,18 +55,14 @@ def make_folder(folder: Path) -> None:
         sync(folder.parent)
 
 
-def _write_new(path: Path, data: bytes) -> None:
-    with path.open("xb") as file:
-        file.write(data)
-        file.flush()
-        _flush(file.fileno())
-
-
 @contextlib.contextmanager
 def _draft(folder: Path, data: bytes) -> Iterator[Path]:
     path = folder / f".{uuid.uuid4().hex}.tmp"
     try:
-        _write_new(path, data)
+        with path.open("xb") as file:
+            file.write(data)
+            file.flush()
+            _flush(file.fileno())
         yield path
     finally:
         with contextlib.suppress(OSError):

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import boto3
@@ -12,7 +13,7 @@ from botocore import exceptions
 from botocore.config import Config
 from s3transfer.exceptions import RetriesExceededError as TransferRetriesExceededError
 
-from export_pipeline.storage.backend import Advance, Entry, Missing, Sink, StorageError, Writer
+from export_pipeline.storage.backend import Advance, Entry, Missing, Sink, StorageError
 from export_pipeline.storage.bucket import COPY_TIMEOUT, Bucket, folder_prefix, no_answer, no_bucket
 from export_pipeline.storage.local import DISK
 from export_pipeline.storage.locations import split_url
@@ -134,7 +135,7 @@ class S3(Bucket):
     def download(self, location: str, sink: Sink) -> None:
         with self.explaining(location):
             self._client.download_fileobj(
-                **_address(location), Fileobj=Writer(sink), Config=_TRANSFER
+                **_address(location), Fileobj=SimpleNamespace(write=sink), Config=_TRANSFER
             )
 
     def upload(self, path: Path, location: str, advance: Advance) -> None:
