@@ -1,13 +1,13 @@
 """The Beam runner that the options after `--` ask for. Only building a pipeline imports Beam."""
 
 import argparse
-import concurrent.futures
 import contextlib
 import importlib.util
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
@@ -103,17 +103,25 @@ class Runner:
             ended.result()
 
     @contextlib.contextmanager
-    def running(self, pipeline: "beam.Pipeline") -> Iterator[concurrent.futures.Future[None]]:
+    def running(self, pipeline: "beam.Pipeline") -> Iterator[Future[None]]:
         """Runs a pipeline on a thread of its own, and cancels it if the block is left early.
 
         A remote job outlives its launcher, and goes on billing.
         """
-        job = _Job(pipeline, waits=not self.template)
+        submitted, ended = Future[Any](), Future[None]()
+
+        def follow() -> None:
+            submitted.set_result(job := pipeline.run())
+            if not self.template:
+                job.wait_until_finish()
+            if client := getattr(job, "client", None):  # Dask's runner leaves it open.
+                client.close()
+
         try:
-            job.start()
-            yield job.ended
+            _in_background(follow, ended)
+            yield ended
         finally:
-            if self.kind != "local" and not job.ended.done() and (problem := job.cancel()):
+            if self.kind != "local" and not ended.done() and (problem := _cancel(submitted, ended)):
                 print(
                     f"warning: the job on {self.name} may still be running: {problem}. Cancel it "
                     "in the runner's console.",
@@ -135,43 +143,33 @@ class Runner:
         return [f"--runner={_DASK_RUNNER}", *([] if partitioned else ["--dask_partition_size=1"])]
 
 
-class _Job(threading.Thread):
-    """Submits a pipeline, and waits for it."""
+def _in_background(work: Callable[[], None], done: Future[None]) -> None:
+    """Not on an executor, whose threads would keep the process from exiting."""
 
-    def __init__(self, pipeline: Any, *, waits: bool) -> None:
-        super().__init__(daemon=True)
-        self._pipeline, self._waits = pipeline, waits
-        self._submitted: concurrent.futures.Future[Any] = concurrent.futures.Future()
-        self.ended: concurrent.futures.Future[None] = concurrent.futures.Future()
-
-    def run(self) -> None:
+    def run() -> None:
         try:
-            self._submitted.set_result(handle := self._pipeline.run())
-            if self._waits:
-                handle.wait_until_finish()
-            if client := getattr(handle, "client", None):  # Dask's runner leaves it open.
-                client.close()
-            self.ended.set_result(None)
+            work()
+            done.set_result(None)
         except BaseException as error:
-            self.ended.set_exception(error)
+            done.set_exception(error)
 
-    def cancel(self) -> str | None:
-        """Returns why it could not. A job that is being submitted is cancelled on arrival."""
-        problem: concurrent.futures.Future[str | None] = concurrent.futures.Future()
+    threading.Thread(target=run, daemon=True).start()
 
-        def ask() -> None:
-            concurrent.futures.wait([self._submitted, self.ended], return_when="FIRST_COMPLETED")
-            try:
-                if self._submitted.done():
-                    self._submitted.result().cancel()
-                problem.set_result(None)
-            except Exception as error:  # Each runner has its own types.
-                problem.set_result(brief(error).rstrip("."))
 
-        threading.Thread(target=ask, daemon=True).start()
-        with contextlib.suppress(TimeoutError):
-            return problem.result(_SECONDS_TO_CANCEL)
+def _cancel(submitted: Future[Any], ended: Future[None]) -> str | None:
+    """Returns why it could not. A job that is being submitted is cancelled on arrival."""
+
+    def ask() -> None:
+        wait([submitted, ended], return_when="FIRST_COMPLETED")
+        if submitted.done():
+            submitted.result().cancel()
+
+    _in_background(ask, asked := Future[None]())
+    try:
+        error = asked.exception(_SECONDS_TO_CANCEL)
+    except TimeoutError:
         return f"it did not answer in {_SECONDS_TO_CANCEL} s"
+    return brief(error).rstrip(".") if error else None
 
 
 def _refuse_unknown(options: "beam.options.pipeline_options.PipelineOptions") -> None:
