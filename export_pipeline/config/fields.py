@@ -148,7 +148,7 @@ class Section(BaseModel):
                     return value.map_locations(change)
                 case dict():
                     return {key: visit(item) for key, item in value.items()}
-                case list() | tuple():
+                case list():
                     return type(value)(map(visit, value))
             return value
 

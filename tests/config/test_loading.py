@@ -1,3 +1,4 @@
+import collections
 import json
 import subprocess
 import sys
@@ -313,6 +314,14 @@ def test_any_value_is_accepted_or_explained(key, value):
 )
 def test_devices_are_spelled_as_tensorflow_does(typed, meant):
     assert settings_from({"name": "m", "source": "a.b:c", "device": typed}, "/").device == meant
+
+
+@pytest.mark.parametrize("fields", [{"side": 3}, {"height": 3, "width": 4}])
+def test_a_named_tuple_among_the_args_stays_as_it_is(fields):
+    size = collections.namedtuple("Size", fields)(**fields)
+    settings = settings_from({"name": "m", "source": "a.b:c", "args": {"size": size}}, "/")
+
+    assert settings.args["size"]._asdict() == fields
 
 
 def test_the_shipped_schema_is_current():
