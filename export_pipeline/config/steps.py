@@ -1,5 +1,6 @@
 """The steps under `weights`."""
 
+import os
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, model_validator
@@ -8,7 +9,7 @@ from export_pipeline.config.fields import LocationField, Section
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+    return [value] if isinstance(value, str | os.PathLike) else value
 
 
 def _scope(text: str) -> str:

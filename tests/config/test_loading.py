@@ -324,6 +324,13 @@ def test_a_named_tuple_among_the_args_stays_as_it_is(fields):
     assert settings.args["size"]._asdict() == fields
 
 
+def test_one_path_object_stands_for_a_list_of_it(tmp_path):
+    keys = {"depends_on": tmp_path, "weights": [{"average": {"from": tmp_path}}]}
+    settings = settings_from({"name": "m", "source": "a.b:c", **keys}, "/")
+
+    assert settings.depends_on == settings.weights[0].step.from_ == [str(tmp_path)]
+
+
 def test_the_shipped_schema_is_current():
     stale = "Run: python -m export_pipeline.config.schema"
     assert json.loads(SCHEMA_FILE.read_text()) == config_schema(), stale
