@@ -142,7 +142,7 @@ class Settings(Section):
     precision: values.PrecisionField | None = Field(
         None, description="How weights are stored and computed with. Default: as in the source."
     )
-    keep_float32: Annotated[list[values.Word], values.OneOrMore] = Field(
+    keep_float32: values.Words = Field(
         [], description="Patterns of weights or ops that the port leaves alone."
     )
     optimize: bool | None = Field(
@@ -173,13 +173,13 @@ class Settings(Section):
     max_accuracy_drop: values.Share | None = Field(
         None, description="The most accuracy that may be lost on labelled samples, from 0 to 1."
     )
-    allow_nan: Annotated[list[values.Word], values.OneOrMore] = Field(
+    allow_nan: values.Words = Field(
         [], description="Patterns of weights that are meant to hold NaN or infinity."
     )
     quality: dict[values.MetricField, Bounds] = Field(
         {}, description="Limits on metrics, such as {auc: {at_least: 0.9, worse_than_live: 0.005}}."
     )
-    slices: Annotated[list[values.Word], values.OneOrMore] = Field(
+    slices: values.Words = Field(
         [], description="Columns of the samples, for each of whose values quality must hold too."
     )
     baseline: values.BaselineField = Field(

@@ -41,7 +41,7 @@ class Blend(Matched):
     with_: LocationField | None = Field(
         None, alias="with", description="Left out, the other side is `scope` of the model itself."
     )
-    rate: float = Field(1.0, ge=0, le=1, allow_inf_nan=False)
+    rate: float = Field(1.0, ge=0, le=1)
 
     @model_validator(mode="after")
     def _has_another_side(self) -> Self:
@@ -68,7 +68,7 @@ class RemapVocabulary(Section):
     old: LocationField
     new: LocationField
     axis: int | list[int] = 0
-    initial: Literal["mean", "zeros"] | Annotated[float, Field(allow_inf_nan=False)] = Field(
+    initial: Literal["mean", "zeros"] | float = Field(
         "mean", description="What new tokens start from; `mean` is that of the old tokens' rows."
     )
     offset: int | None = Field(
@@ -100,13 +100,13 @@ class Finetune(Section):
     loss: str = Field(description="The name of a Keras loss.")
     from_logits: bool | None = Field(None, description="Default: judged from the first outputs.")
     optimizer: str = "adam"
-    learning_rate: float = Field(0.001, gt=0, allow_inf_nan=False)
-    l2: float = Field(0.0, ge=0, allow_inf_nan=False)
+    learning_rate: float = Field(0.001, gt=0)
+    l2: float = Field(0.0, ge=0)
     steps: int = Field(1000, ge=1, validation_alias=AliasChoices("steps", "max_steps"))
     batch_size: int = Field(32, ge=1)
     window: int = Field(10, ge=1)
     patience: int = Field(50, ge=1)
-    min_delta: float = Field(0.0, ge=0, allow_inf_nan=False)
+    min_delta: float = Field(0.0, ge=0)
     train: Names = Field([], description="Patterns of weights to train; default: all trainable.")
     signature: str | None = None
     output: str | None = None

@@ -176,3 +176,4 @@ BaselineField = Annotated[
     BeforeValidator(baseline_named),
 ]
 OneOrMore = BeforeValidator(_as_list)
+Words = Annotated[list[Word], OneOrMore]

@@ -45,7 +45,7 @@ class _Listing:
     def entry(self, location: str) -> Entry | None:
         if location.startswith(self._listed):
             return self._files.get(location)
-        return cast("Entry | None", self._stat(location)) if split_url(location)[2] else None
+        return cast("Entry | None", self._stat(location))
 
     def children(self, location: str) -> list[str]:
         if f"{location}/".startswith(self._listed):
