@@ -47,8 +47,7 @@ class VersionFolder(ABC):
     def stage(self, file: Path, location: str, advance: Advance) -> None:
         """Puts a local file into a workspace, durably."""
 
-    @abstractmethod
-    def complete(self, source: str, staged: str) -> None:
+    def complete(self, source: str, staged: str) -> None:  # noqa: B027 - only a disk needs it
         """Adds the source's empty folders, where there are such things, and makes all durable."""
 
     @abstractmethod
@@ -66,8 +65,7 @@ class VersionFolder(ABC):
     def withdraw(self, path: str, workspace: str) -> None:
         """Deletes a version, such that it never loads in part."""
 
-    @abstractmethod
-    def clear_remains(self, path: str) -> None:
+    def clear_remains(self, path: str) -> None:  # noqa: B027 - only a bucket has any
         """Deletes what an `install` or a `withdraw` that was cut short left in a server's sight."""
 
 
@@ -115,9 +113,6 @@ class LocalVersionFolder(VersionFolder):
             Path(path).rename(self.staged(workspace))
             sync(Path(self.model_dir))
 
-    def clear_remains(self, path: str) -> None:
-        pass
-
 
 def _linked(file: Path, target: Path) -> bool:
     """Hard-links a file, if the result is just what a copy would be."""
@@ -139,9 +134,6 @@ class BucketVersionFolder(VersionFolder):
 
     def stage(self, file: Path, location: str, advance: Advance) -> None:
         self.backend.upload(file, location, advance)
-
-    def complete(self, source: str, staged: str) -> None:
-        pass
 
     def revoke(self, staged: str, names: Collection[str]) -> None:
         self.backend.delete(join(staged, commit_marker(names)))
