@@ -24,6 +24,7 @@ _LOCAL_RUNNER = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
 _DASK_RUNNER = "apache_beam.runners.dask.dask_runner.DaskRunner"  # Beam has no short name for it.
 _LOCAL_NAMES = ("direct", "switchingdirect", "fnapi")
 _SECONDS_TO_CANCEL = 30
+_SECONDS_BETWEEN_POLLS = 0.5
 
 
 class _Parser(argparse.ArgumentParser):
@@ -100,6 +101,9 @@ class Runner:
     def run(self, pipeline: "beam.Pipeline") -> None:
         """Runs a pipeline to its end, or until Ctrl-C cancels it."""
         with self.running(pipeline) as ended:
+            # Python acts on a signal that reached another thread only once this one wakes.
+            while not wait([ended], _SECONDS_BETWEEN_POLLS).done:
+                pass
             ended.result()
 
     @contextlib.contextmanager

@@ -1,3 +1,8 @@
+import signal
+import threading
+import time
+from types import SimpleNamespace
+
 import pytest
 
 from export_pipeline.runners import Runner
@@ -20,6 +25,20 @@ from export_pipeline.runners import Runner
 def test_where_workers_are(options, kind, in_process, shared_disk):
     runner = Runner(options.split())
     assert (runner.kind, runner.in_process, runner.shared_disk) == (kind, in_process, shared_disk)
+
+
+def test_a_ctrl_c_that_another_thread_receives_cancels_the_job():
+    cancelled = threading.Event()
+
+    def wait_until_finish():
+        time.sleep(0.2)  # Until the main thread waits.
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        cancelled.wait(20)
+
+    job = SimpleNamespace(wait_until_finish=wait_until_finish, cancel=cancelled.set)
+    with pytest.raises(KeyboardInterrupt):
+        Runner(["--runner=PortableRunner"]).run(SimpleNamespace(run=lambda: job))
+    assert cancelled.is_set()
 
 
 def test_the_default_runner_downloads_nothing():
