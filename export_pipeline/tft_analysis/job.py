@@ -45,7 +45,7 @@ def analyse(
     data = str(preprocess.data)
     chosen = {data: [storage.path_at(file) for file in cached.data_files]}
     local = preprocess.map_locations(lambda at: str(storage.fetch(at, scratch, chosen.get(at))))
-    files = _data_files(str(local.data))
+    files = [file for file in storage.row_files_at(str(local.data)) if file.stat().st_size]
     if not storage.is_remote(data):
         files = list(filter(set(chosen[data]).__contains__, files))
     name = FunctionName(str(local.fn))
@@ -78,15 +78,6 @@ def analyse(
     }
     (transform / ANALYSIS_NOTES).write_text(json.dumps(notes), encoding="utf-8")
     return transform, reads, types
-
-
-def _data_files(pattern: str) -> list[Path]:
-    """The matches of a glob, or what a folder holds but for markers such as Spark's _SUCCESS."""
-    files: list[Path] = []
-    for path in map(Path, storage.glob(pattern)):
-        inside = storage.glob(str(path / "**" / "*")) if path.is_dir() else []
-        files += [file for file in map(Path, inside) if not file.name.startswith("_")] or [path]
-    return [file for file in files if file.is_file() and file.stat().st_size]
 
 
 def _tables(

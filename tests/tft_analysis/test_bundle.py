@@ -204,6 +204,20 @@ def test_empty_data_fails_only_the_exports_that_use_it(project, tmp_path):
     assert other.error is None
 
 
+def test_a_folder_of_data_is_read_as_one_of_samples_is(project, tmp_path):
+    header = "mass,island,year,species\n"
+    files = {"data/a.csv": "1,a,1,s\n", "data/_2024.csv": "2,b,2,s\n", "far/c.csv": "3,c,3,s\n"}
+    write(tmp_path, {name: header + row for name, row in files.items()})
+    write(tmp_path, {"data/_SUCCESS": "{}", "data/.a.csv.crc": "x", "data/empty.csv": ""})
+    (tmp_path / "data/linked").symlink_to(tmp_path / "far")
+    preprocess = {"fn": "model.py:preprocessing_fn", "data": tmp_path / "data"}
+    settings = settings_from({"name": "a", "preprocess": preprocess}, project)
+
+    assert analyse_all([settings], str(tmp_path / "out"))[0].error is None
+    (islands,) = tmp_path.glob("out/.analyses/*/*/transform_fn/assets/islands")
+    assert sorted(islands.read_text().split()) == ["a", "b", "c"]
+
+
 def test_without_tf_transform_only_the_exports_that_analyse_fail(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tfx_bsl", None)
     write(tmp_path, {"f.py": "", "rows.csv": "x\n1\n", "t/saved_model.pb": ""})
