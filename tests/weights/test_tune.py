@@ -31,6 +31,16 @@ def test_one_step_of_gradient_descent(model, tmp_path, step):
     assert ask(work.reference, x=[[0.0], [1.0]]).tolist() == [[0.5], [2.5]]
 
 
+def test_the_rows_that_fill_a_fixed_batch_do_not_count(tmp_path, step):
+    """The errors are 4 at x = 2 and 0 at x = 0, so the mean gradients are 8 and 4."""
+    module = Linear(2, width=1)
+    fixed = tf.function(lambda x: module(x), input_signature=[tf.TensorSpec((8, 1))])
+    tf.saved_model.save(module, str(tmp_path / "model"), fixed)
+    (tmp_path / "rows.csv").write_text("x,y\n2,1\n0,1\n")
+    work = run_steps(tmp_path, tmp_path / "model", {"finetune": step})
+    assert ask(work.reference, x=[[0.0], [1.0]] * 4)[:2].tolist() == [[0.75], [2.25]]
+
+
 def test_a_model_with_a_loop(tmp_path, step):
     module = Linear(2, width=1)
 

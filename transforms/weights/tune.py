@@ -24,10 +24,13 @@ from export_pipeline.transforms.weights.combine import Record, describe_file
 from export_pipeline.transforms.weights.editable import EditableWeights
 from export_pipeline.transforms.weights.values import Value
 
+Request = tuple[dict[str, tf.Tensor], int]
+"""Inputs, and how many of their last rows only fill a fixed batch."""
+
 
 @dataclass(frozen=True)
 class Rows:
-    """A file's rows as batches of (inputs, labels) for a signature. Each pass reads it again."""
+    """A file's rows as batches of (request, labels) for a signature. Each pass reads it again."""
 
     model: SavedModel
     signature: str
@@ -36,7 +39,7 @@ class Rows:
     batch_size: int
     encoding: str | None = None
 
-    def __iter__(self) -> Iterator[tuple[dict[str, np.ndarray], np.ndarray]]:
+    def __iter__(self) -> Iterator[tuple[Request, np.ndarray]]:
         inputs = endpoints(self.model.signatures[self.signature].inputs)
         specs, features = input_specs(inputs), example_features(self.model, self.signature)
         rows = read_batches(self.file, specs, self.label, features, self.batch_size, self.encoding)
@@ -44,11 +47,8 @@ class Rows:
             if batch.labels is None or batch.labels.dtype.kind not in "biuf":
                 raise ExportError(f"The labels {self.label!r} in {self.file} must be numbers.")
             labels = batch.labels.astype(np.int64) if batch.labels.dtype == bool else batch.labels
-            # A fixed batch was filled up with its last row.
-            size = max((len(array) for array in batch.inputs.values() if array.ndim), default=0)
-            filler = np.repeat(labels[-1:], max(0, size - len(labels)) if batch.lines else 0, 0)
             tensors = {n: tf.constant(x, inputs[n].dtype) for n, x in batch.inputs.items()}
-            yield tensors, np.concatenate([labels, filler])
+            yield (tensors, batch.padding), labels
 
 
 def tune(
@@ -64,8 +64,10 @@ def tune(
         function = root.signatures[rows.signature]
         variables = _chosen(editable, _variables(editable, root, function), train)
 
-        def scores_for(inputs: dict[str, tf.Tensor]) -> tf.Tensor:
-            return function(**inputs)[output]
+        def scores_for(request: Request) -> tf.Tensor:
+            inputs, padding = request
+            answer = function(**inputs)[output]
+            return answer[:-padding] if padding else answer
 
         outcome = finetune(scores_for, rows, variables=list(variables.values()), **training)
     except ExportError:
