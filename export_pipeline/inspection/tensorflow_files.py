@@ -3,19 +3,16 @@
 import collections
 import functools
 from collections.abc import Collection
-from pathlib import Path
 
 import tensorflow as tf
-from google.protobuf.message import DecodeError
-from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
 from export_pipeline.inspection.contents import Contents, Role, Stored
 from export_pipeline.transforms.checkpoint.reader import Checkpoint
-from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.graph.program import Program, Reach
 from export_pipeline.transforms.savedmodel.interface import interface_of
-from export_pipeline.transforms.savedmodel.model import MAX_PROTO_BYTES, SavedModel
+from export_pipeline.transforms.savedmodel.model import SavedModel
 from export_pipeline.transforms.savedmodel.state import read_state
+from export_pipeline.transforms.sources.meta_graph import meta_file, read_meta_graph
 from export_pipeline.transforms.sources.saved_model import SavedModelSource
 from export_pipeline.transforms.sources.source import Source
 from export_pipeline.transforms.weights.inventory import Weight, inventory
@@ -45,13 +42,8 @@ def open_checkpoint(source: Source) -> Contents:
     checkpoint = Checkpoint(source.path)
     contents = Contents(source, "TF2 checkpoint" if checkpoint.object_graph else "TF1 checkpoint")
     contents.tensors = _stored_tensors(checkpoint)
-    if (meta := Path(f"{source.path}.meta")).is_file():
-        if meta.stat().st_size > MAX_PROTO_BYTES:
-            raise ExportError(f"{meta} is over 2 GB, which no loader reads.")
-        try:
-            _add_graph(contents, Program(MetaGraphDef.FromString(meta.read_bytes())), None)
-        except DecodeError as error:
-            raise ExportError(f"{meta} is cut short or damaged. Copy it again.") from error
+    if (meta := meta_file(source.path)).is_file():
+        _add_graph(contents, Program(read_meta_graph(meta)), None)
         contents.format += " with its graph"
     return contents
 

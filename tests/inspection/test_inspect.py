@@ -197,3 +197,14 @@ def test_every_public_model():
             "optimizer_bytes": str(sum(v["bytes"] for v in floats if v["role"] == "optimizer")),
         }.items() <= row.items()
         assert found["servable"] == (row["loads_cpp"] == "yes"), row["name"]
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_tf1_checkpoint_shows_its_graph(tmp_path, as_text):
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        tf.tanh(v1.get_variable("w", initializer=[1.0, 2.0]))
+        session.run(v1.global_variables_initializer())
+        (saver := v1.train.Saver()).save(session, str(tmp_path / "model"), write_meta_graph=False)
+        saver.export_meta_graph(str(tmp_path / "model.meta"), as_text=as_text)
+    assert inspect_model(str(tmp_path / "model"))["ops"]["Tanh"] == 1

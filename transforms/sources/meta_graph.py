@@ -35,6 +35,20 @@ def meta_file(prefix: Path) -> Path:
     return Path(f"{prefix}.meta")
 
 
+def read_meta_graph(file: Path) -> MetaGraphDef:
+    """In binary or as text."""
+    if file.stat().st_size > MAX_PROTO_BYTES:
+        raise ExportError(f"{file} is over 2 GB, which no loader reads.")
+    content = file.read_bytes()
+    try:
+        try:
+            return MetaGraphDef.FromString(content)
+        except message.DecodeError:
+            return text_format.Parse(content.decode(), MetaGraphDef())
+    except (text_format.ParseError, UnicodeDecodeError) as error:
+        raise ExportError(f"{file} is cut short or damaged. Copy it again.") from error
+
+
 def saved_model_from_meta(source: Source, signatures: Signatures, folder: Path) -> None:
     """Writes a SavedModel with these signatures, and without the graph's training ops."""
     Checkpoint(source.path)  # So that damage is reported under the user's own file names.
@@ -88,16 +102,7 @@ def _parse(file: Path) -> MetaGraphDef:
             f"{file} is missing, so there is no graph for `signatures` to name tensors of. Write a "
             "builder that makes the model, and load the checkpoint with `weights: [restore: ...]`."
         )
-    if file.stat().st_size > MAX_PROTO_BYTES:
-        raise ExportError(f"{file} is over 2 GB, which no loader reads.")
-    content = file.read_bytes()
-    try:
-        try:
-            meta_graph = MetaGraphDef.FromString(content)
-        except message.DecodeError:
-            meta_graph = text_format.Parse(content.decode(), MetaGraphDef())
-    except (text_format.ParseError, UnicodeDecodeError) as error:
-        raise ExportError(f"{file} is cut short or damaged. Copy it again.") from error
+    meta_graph = read_meta_graph(file)
     if not meta_graph.saver_def.restore_op_name:
         raise ExportError(f"{file} is cut short, or its graph has no Saver to restore it with.")
     return meta_graph
