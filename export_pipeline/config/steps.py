@@ -1,22 +1,18 @@
 """The steps under `weights`."""
 
-import os
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, AliasChoices, Field, model_validator
 
 from export_pipeline.config.fields import LocationField, Section
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | os.PathLike) else value
+from export_pipeline.config.values import OneOrMore
 
 
 def _scope(text: str) -> str:
     return text.strip().strip("/")
 
 
-Names = Annotated[list[str], BeforeValidator(_listed)]
+Names = Annotated[list[str], OneOrMore]
 Scope = Annotated[str, AfterValidator(_scope)]
 
 
@@ -53,16 +49,14 @@ class Blend(Matched):
 class Average(Matched):
     """Sets each weight to its mean over several checkpoints."""
 
-    from_: Annotated[list[LocationField], BeforeValidator(_listed)] = Field(
-        alias="from", min_length=1
-    )
+    from_: Annotated[list[LocationField], OneOrMore] = Field(alias="from", min_length=1)
     last: int | None = Field(None, ge=1, description="How many of the newest; default: all.")
 
 
 class RemapVocabulary(Section):
     """Moves rows with their tokens, from one vocabulary file to another."""
 
-    variable: Annotated[list[str] | dict[str, int], BeforeValidator(_listed)] = Field(
+    variable: Annotated[list[str] | dict[str, int], OneOrMore] = Field(
         min_length=1, description="One variable, a list of them, or a map to the axis of each."
     )
     old: LocationField

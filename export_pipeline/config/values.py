@@ -4,7 +4,7 @@ import codecs
 import json
 import re
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
@@ -136,6 +136,8 @@ def _metadata(notes: dict[str, Any]) -> Any:
 
 
 def _as_list(value: Any) -> Any:
+    if isinstance(value, Set):  # Its order changes from run to run, and would change the key.
+        return sorted(value, key=str)
     return value if isinstance(value, list | tuple | Mapping) else [value]
 
 

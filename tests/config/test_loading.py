@@ -342,3 +342,14 @@ def test_reading_a_config_imports_nothing_heavy():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
 
     assert not {"tensorflow", "apache_beam", "numpy", "pyarrow"} & set(done.stdout.split())
+
+
+def test_a_set_of_patterns_has_one_order_and_an_iterator_is_refused(project):
+    def step(train):
+        finetune = {"data": "rows.csv", "label": "y", "loss": "mse", "train": train}
+        keys = {"name": "m", "source": "m.py:build", "weights": [{"finetune": finetune}]}
+        return settings_from(keys, project).weights[0].step
+
+    assert step(set("fedcba")).train == list("abcdef")
+    with pytest.raises(UsageError, match="train"):
+        step(iter(["bias"]))
