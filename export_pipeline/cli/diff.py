@@ -26,12 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from export_pipeline.cli.diff_display import print_difference
-    from export_pipeline.report.file import report_file
+    from export_pipeline.report.file import is_page, report_file
 
     if options.label and not options.samples:
         raise UsageError("--label names a column of the samples. Add --samples=FILE.")
+    if (report := report_file(options.report, options.force)) and not is_page(report):
+        raise UsageError("`diff` writes its report only in HTML. End the name in .html.")
     refuse_missing(options.a, options.b)
-    report = report_file(options.report, options.force)
     with terminal.progress("comparing"):
         document, quotes = run_in_child(
             NOTING_QUOTES,

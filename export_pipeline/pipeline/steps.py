@@ -25,7 +25,6 @@ from export_pipeline.plan.identity import FILES_READ
 from export_pipeline.plan.job import Job
 from export_pipeline.plan.trained_with import check_transform
 from export_pipeline.plan.unchanged import judge
-from export_pipeline.report.file import is_page
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.precisions import precision_named
@@ -259,7 +258,7 @@ STEPS = (
         "measure",
         "export_pipeline.stages.measure:measure",
         then=_add_figures,
-        wanted=lambda job: is_page(job.run_options.report) and job.work.result,
+        wanted=lambda job: job.run_options.report and job.work.result,
         loads_model=lambda work: work.settings.verify != "none",
         is_extra=True,
     ),

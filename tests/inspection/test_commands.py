@@ -78,6 +78,7 @@ def test_diff_exits_0_1_or_2(scorer, changed, tmp_path, in_process):
         (["inspect", "absent"], "absent does not exist"),
         (["inspect", "m", "--reshape=2,2"], "--region"),
         (["diff", "a", "b", "--label=y"], "--samples"),
+        (["diff", "a", "b", "--report=d.md"], "only in HTML"),
     ],
 )
 def test_bad_usage(arguments, words):

@@ -83,6 +83,7 @@ def test_check_writes_only_its_summary(good, bad, tmp_path):
     assert files_in(tmp_path / "serving") == before
     summary = (tmp_path / "pr.md").read_text()
     assert "1 failed, 2 checked" in summary
+    assert "### Try <code>first</code>" in summary
     assert f"| accuracy | 1.0000 | {BAD_ACCURACY:.4f} | {BAD_ACCURACY:.4f} |" in summary
 
 
