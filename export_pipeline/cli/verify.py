@@ -14,16 +14,8 @@ HELP = "Check that a model answers as its source does, and publish nothing."
 _KEYS = (
     *("samples", "label", "encoding", "max_error", "min_agreement", "max_accuracy_drop", "verify"),
     *("precision", "signatures", "args", "device", "server", "timeout", "trust_lambda_layers"),
-    *(
-        "outputs",
-        "quality",
-        "slices",
-        "baseline",
-        "allow_nan",
-        "output_names",
-        "images",
-        "class_names",
-    ),
+    *("outputs", "quality", "slices", "baseline", "allow_nan"),
+    *("output_names", "images", "class_names"),
 )
 
 
@@ -91,4 +83,5 @@ def _print_figures(gate: Json) -> None:
 def _basis(gate: Json) -> str:
     if gate["mode"] != "outputs":
         return f"with --verify={gate['mode']}: no answers were compared"
-    return f"on {gate['rows']} {'sample' if gate['inputs'] == 'samples' else 'generated'} rows"
+    kind = "sample" if gate["inputs"] == "samples" else "generated"
+    return f"on {figures.counted(gate['rows'], f'{kind} row')}"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from export_pipeline import storage
+from export_pipeline.config import paths
 from export_pipeline.isolation import run_in_child
 from export_pipeline.predict import formats
 from export_pipeline.runners import SHARED_DISK, Runner
@@ -60,7 +61,7 @@ def _check(request: PredictRequest) -> None:
     if request.batch_size < 1:
         raise UsageError("--batch_size must be 1 or more.")
     for location in (request.model, request.input):
-        if not storage.is_remote(location) and not storage.glob(location):
+        if not (storage.is_remote(location) or paths.exists(location) or storage.glob(location)):
             raise UsageError(f"{location} does not exist. Check the path.")
     if storage.is_remote(request.output):
         is_input = request.input == request.output

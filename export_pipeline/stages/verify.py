@@ -75,7 +75,7 @@ def verify_server(work: Work, address: ServerAddress, folder: Path) -> Work:
             return work.with_notes(gate=Report("none").to_json())
         report = check_server(_trial(work, work.reference, limits), server)
     if report.failures:
-        lines = report.failures[:_MOST_FAILURES_SHOWN]
+        lines = _first_failures(report)
         if report.answers_differ and not settings.precision:
             lines.append(f"The limits are those of {precision}; --precision names the one served.")
         notes = _notes(report)
@@ -158,11 +158,14 @@ def _refuse_diverged(result: Path, allowed: list[str]) -> None:
         )
 
 
+def _first_failures(report: Report) -> list[str]:
+    shown, hidden = report.failures[:_MOST_FAILURES_SHOWN], report.failures[_MOST_FAILURES_SHOWN:]
+    return [*shown, f"And {len(hidden)} more."] if hidden else shown
+
+
 def _refusal(work: Work, result: Path, report: Report) -> Refused:
     assert work.reference
-    lines = report.failures[:_MOST_FAILURES_SHOWN]
-    if hidden := len(report.failures) - len(lines):
-        lines.append(f"And {hidden} more.")
+    lines = _first_failures(report)
     plan = work.notes.get("plan", {})
     overflows = precision_named(plan.get("precision")).compute == "float16" and any(
         verdict.new_non_finite for verdict in report.verdicts.values()

@@ -286,3 +286,10 @@ def test_labelled_rows_are_not_taken_for_answers(saved, tmp_path, column, cell):
     with pytest.raises(UsageError, match="--force"):
         written(saved, tmp_path, "a.csv", **options)
     assert file.read_text() == labelled
+
+
+def test_a_checkpoints_prefix_is_told_from_a_missing_path(tmp_path):
+    prefix = tf.train.Checkpoint(w=tf.Variable(1.0)).write(str(tmp_path / "ckpt"))
+    (rows := tmp_path / "rows.csv").write_text("x\n1\n")
+    with pytest.raises(UsageError, match="is a checkpoint, which has no signature"):
+        predict_file(PredictRequest(prefix, str(rows), str(tmp_path / "out.jsonl")))

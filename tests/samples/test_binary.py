@@ -18,6 +18,7 @@ from export_pipeline.transforms.errors import ExportError
 from export_pipeline.transforms.samples import table
 from export_pipeline.transforms.samples.calls import call_of
 from export_pipeline.transforms.samples.feeds import read_batches
+from export_pipeline.transforms.samples.slices import read_slices
 from export_pipeline.transforms.samples.specs import Feature, NamesMismatch
 from tests.samples.support import read, refusal, saved, spec
 
@@ -232,3 +233,14 @@ def test_only_the_copies_that_fill_a_batch_are_padding(tmp_path, shape, x, paddi
     call = call_of("serve", batch, "a.npz")
 
     assert len(call.without_padding(call.inputs["x"])) == 3 - padding
+
+
+def test_slices_are_named_as_their_values_were_written(tmp_path):
+    columns = {"rate": np.float32([0.1, 2, np.nan]), "town": ["a", "", "b"], "id": [[7], [8], [7]]}
+    np.savez(tmp_path / "rows.npz", **columns)
+    found = read_slices(tmp_path / "rows.npz", list(columns))
+    assert {name: values.tolist() for name, values in found.items()} == {
+        "rate": ["0.1", "2", "(missing)"],
+        "town": ["a", "(missing)", "b"],
+        "id": ["7", "8", "7"],
+    }

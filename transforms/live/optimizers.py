@@ -98,7 +98,7 @@ def can_build_for_one(optimizer: Any, like: Any) -> bool:
 
 
 def slots_of(optimizer: Any, variable: Any) -> dict[str, Any]:
-    """The optimizer's slots for one variable, under the names of `transforms.slots`."""
+    """The optimizer's slots for one variable, under the names of `checkpoint.slots`."""
     optimizer = unwrapped(optimizer)
     if _is_legacy(optimizer):
         found = _legacy_slots(optimizer, variable)

@@ -30,10 +30,11 @@ def read_slices(
     codes: dict[str, list[int]] = {name: [] for name in columns}
     for row in table.good_rows(list(dict.fromkeys(columns.values()))):
         for name, column in columns.items():
-            cell = np.asarray(row.values.get(column), object)
+            value = row.values.get(column)
+            cell = np.asarray(value, getattr(value, "dtype", object))  # A float32's own digits.
             if cell.size > 1:
                 raise table.error(row.line, f"the slice {name!r} needs one value, not a list")
-            text = _text(cell.item() if cell.size else None)
+            text = _text(cell.flat[0] if cell.size else None)
             codes[name].append(seen[name].setdefault(text, len(seen[name])))
             if len(seen[name]) > MOST_SLICES:
                 raise ExportError(

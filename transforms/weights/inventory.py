@@ -44,7 +44,7 @@ class Weight:
     name: str
     role: Role = "weight"
     slot: str | None = None
-    """For a slot, its name in `transforms.slots`; for other optimizer state, its attribute."""
+    """For a slot, its name in `checkpoint.slots`; for other optimizer state, its attribute."""
     owner: str | None = None
     """For a slot, the key of its weight, where that can be told."""
 
