@@ -1,8 +1,8 @@
-"""Walking any graph: of nodes, functions, objects or layers."""
+"""Walking any graph: of nodes, functions, objects or layers, or of plain data."""
 
 import collections
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -25,3 +25,12 @@ def reachable(
             seen[identity] = item
             yield item
             pending.extend(neighbours(item))
+
+
+def map_leaves(value: Any, kind: type[T], change: Callable[[T], Any]) -> Any:
+    """A copy of nested dicts and lists, with one kind of value changed. Tuples become lists."""
+    if isinstance(value, dict):
+        return {key: map_leaves(item, kind, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_leaves(item, kind, change) for item in value]
+    return change(value) if isinstance(value, kind) else value

@@ -16,6 +16,7 @@ from export_pipeline.config.settings import Settings, idle_keys
 from export_pipeline.transforms.errors import ExportError, UsageError
 from export_pipeline.transforms.samples.decoding import read_text
 from export_pipeline.transforms.text import suggestion
+from export_pipeline.transforms.traversal import map_leaves
 
 _PROBLEMS_SHOWN = 10
 
@@ -196,11 +197,7 @@ def _expanded(export: _Export) -> Iterator[_Export]:
 
 
 def _filled(value: Any, stem: str) -> Any:
-    if isinstance(value, dict):
-        return {key: _filled(item, stem) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_filled(item, stem) for item in value]
-    return value.replace("{stem}", stem) if isinstance(value, str) else value
+    return map_leaves(value, str, lambda text: text.replace("{stem}", stem))
 
 
 def _shared_names(exports: Sequence[_Export]) -> list[Problem]:

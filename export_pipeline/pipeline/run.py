@@ -21,6 +21,7 @@ from export_pipeline.storage.locations import AnyLocation, loads_from
 from export_pipeline.storage.parallel import in_parallel
 from export_pipeline.transforms.errors import ExportError, UsageError
 from export_pipeline.transforms.progress import listening
+from export_pipeline.transforms.traversal import map_leaves
 from export_pipeline.versions import write_models_config
 from export_pipeline.versions.scratch import sweep
 
@@ -72,7 +73,10 @@ def run_export(
     if problem := paths.output_problem(os.fspath(model_dir)):
         raise UsageError(f"MODEL_DIR: {problem}.")
     model_dir = storage.absolute(paths.absolute(os.fspath(model_dir), Path.cwd()))
-    given = {key: value if key == "args" else _as_text(value) for key, value in keys.items()}
+    given = {
+        key: value if key == "args" else map_leaves(value, os.PathLike, os.fspath)
+        for key, value in keys.items()
+    }
     settings = settings_from({"name": "model"} | given, Path.cwd())
     if "name" not in keys:
         # Here the name is only a label, so it need not follow the rules for a config's folders.
@@ -135,14 +139,3 @@ def _staging_home(output: str, *, workers_elsewhere: bool) -> str:
 def _is_sure_to_run(job: Job) -> bool:
     is_new = not storage.is_remote(job.model_dir) and not os.path.exists(job.model_dir)  # noqa: PTH110
     return job.run_options.force or is_new
-
-
-def _as_text(value: Any) -> Any:
-    match value:
-        case os.PathLike():
-            return os.fspath(value)
-        case dict():
-            return {key: _as_text(item) for key, item in value.items()}
-        case list() | tuple():
-            return [_as_text(item) for item in value]
-    return value

@@ -17,6 +17,7 @@ from export_pipeline.plan.result import Result
 from export_pipeline.stages.work import Work
 from export_pipeline.storage.parallel import in_parallel
 from export_pipeline.transforms import temporary
+from export_pipeline.transforms.traversal import map_leaves
 
 UPLOADED = "uploaded"
 """The folder, in staging and on workers, under which the launcher's files keep their paths."""
@@ -91,20 +92,10 @@ class WorkerFiles:
         """The job with all that it will show, or publish, in terms of the user's locations."""
         if not (job.uploaded or self._fetched):
             return job
-
-        def visit(value: Any) -> Any:
-            match value:
-                case str():
-                    return self.origin(value)
-                case dict():
-                    return {key: visit(item) for key, item in value.items()}
-                case list() | tuple():
-                    return type(value)(map(visit, value))
-            return value
-
-        work = replace(job.work, notes=visit(job.work.notes), warnings=visit(job.work.warnings))
-        result = job.result and Result.from_json(visit(job.result.to_json(figures=True)))
-        return replace(job, work=work, result=result)
+        notes = map_leaves(job.work.notes, str, self.origin)
+        work = replace(job.work, notes=notes, warnings=tuple(map(self.origin, job.work.warnings)))
+        shown = job.result and map_leaves(job.result.to_json(figures=True), str, self.origin)
+        return replace(job, work=work, result=shown and Result.from_json(shown))
 
     def upload_outputs(self, work: Work) -> Job:
         """The job after a stage that returned `work`, with its files where workers find them."""
