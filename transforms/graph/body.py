@@ -124,6 +124,19 @@ class Body:
         outputs = self.output_slots(self.nodes[ref.node])
         return outputs[ref.output].dtype if outputs else None
 
+    def shape(self, ref: Ref) -> tuple[int | None, ...] | None:
+        """As recorded when the model was saved. None if not even the rank is known."""
+        records = []
+        if node := self.nodes.get(ref.node):
+            records = [(node.attr.get("_output_shapes"), ref.output)]
+        elif self.function:
+            position = self.position_of(ref.node)
+            if position in self.function.arg_attr:
+                records = [(self.function.arg_attr[position].attr.get("_output_shapes"), 0)]
+            records.append((self.function.attr.get("_input_shapes"), position))
+        shapes = (one for record, at in records if record for one in record.list.shape[at : at + 1])
+        return next((tuple(tf.TensorShape(one)) for one in shapes if not one.unknown_rank), None)
+
     def constant(self, ref: Ref) -> np.ndarray | None:
         """The tensor's value, if it is a constant of this body (through any `Identity`)."""
         node = self.nodes.get(ref.node)

@@ -9,7 +9,6 @@ whose shapes the graph does not record.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -96,7 +95,7 @@ class _Rewrite:
     def _by_group(self, groups: int) -> Ref:
         build, dtype, op = self._build, self._dtype, self._node.op
         image, kernel = self._inputs
-        *window, depth, filters = _shape(self._body, kernel)
+        *window, depth, filters = (size or 0 for size in self._body.shape(kernel) or ())
         _, *strides, _ = self._attrs["strides"].list.i
         is_dilated = max(ops.attr(self._node, "dilations").list.i) > 1
         if op == "Conv2D" and depth == 1 and len(set(strides)) == 1 and not is_dilated:
@@ -125,19 +124,7 @@ def _layout(node: NodeDef) -> str:
 def _groups(body: Body, node: NodeDef) -> int:
     if node.op not in ("Conv2D", "Conv3D"):
         return 1
-    image, kernel = (_shape(body, ref) for ref in body.inputs(node))
-    if not image or min(kernel, default=0) <= 0:
+    image, kernel = map(body.shape, body.inputs(node))
+    if not (image and kernel and all(kernel)):
         return 1
-    return max(image[_layout(node).index("C")] // kernel[-2], 1)
-
-
-def _shape(body: Body, ref: Ref) -> list[int]:
-    """As the graph records it, with -1 for an open size. Empty if it records none."""
-    shapes: Any
-    if ref.node in body.nodes:
-        shapes = ops.attr(body.nodes[ref.node], "_output_shapes").list.shape[ref.output :]
-    else:
-        assert body.function
-        recorded = body.function.attr.get("_input_shapes", AttrValue())
-        shapes = recorded.list.shape[body.position_of(ref.node) :]
-    return [dim.size for dim in shapes[0].dim] if shapes else []
+    return max((image[_layout(node).index("C")] or 1) // (kernel[-2] or 1), 1)

@@ -105,15 +105,8 @@ class Editor:
         """As recorded when the model was saved. None if not even the rank is known."""
         if weight := self.weight(ref):
             return weight.shape
-        if node := self.body.nodes.get(ref.node):
-            attrs, position = node.attr, ref.output
-        else:
-            assert self.body.function
-            argument = self.body.function.arg_attr.get(self.body.position_of(ref.node))
-            attrs, position = argument.attr if argument else {}, 0
-        records = attrs["_output_shapes"].list.shape if "_output_shapes" in attrs else ()
-        if position < len(records) and not records[position].unknown_rank:
-            return tuple(tf.TensorShape(records[position]))
+        if (recorded := self.body.shape(ref)) is not None:
+            return recorded
         value = self.value(ref)
         return None if value is None else value.shape
 
