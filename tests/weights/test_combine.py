@@ -163,23 +163,30 @@ def test_keras_weights_and_slots_are_told_apart_wherever_they_are_keyed(tmp_path
 
 
 @pytest.mark.parametrize(
-    "kind", [keras.optimizers.Adam, tf_keras.optimizers.legacy.RMSprop], ids=["Adam", "RMSprop"]
+    ("kind", "momentum"),
+    [
+        (lambda: keras.optimizers.Adam(), 0.2),
+        (lambda: keras.optimizers.SGD(0.1, momentum=0.9), 0.2),
+        (lambda: tf_keras.optimizers.legacy.SGD(0.1, momentum=0.9), 0.2),
+        (lambda: tf_keras.optimizers.legacy.RMSprop(0.3, rho=0.75, momentum=0.9), 0.6),
+        (lambda: tf_keras.optimizers.RMSprop(0.3, rho=0.75, momentum=0.9), 0.6),
+    ],
+    ids=["Adam", "SGD", "legacy SGD", "legacy RMSprop", "RMSprop"],
 )
-def test_rmsprop_takes_a_momentum_but_no_first_moment(tmp_path, kind):
+def test_rmsprop_takes_no_momentum_but_an_rmsprops(tmp_path, kind, momentum):
     def trained(name, optimizer, gradient):
         weight = tf.Variable([1.0], name="w")
         optimizer.apply_gradients([(tf.constant([gradient]), weight)])
         return written(tmp_path / name, w=weight, optimizer=optimizer), weight
 
-    is_adam = kind is keras.optimizers.Adam
     ours = keras.optimizers.RMSprop(0.1, rho=0.75, momentum=0.9)
     source, weight = trained("source", ours, 1.0)
-    other, _ = trained("other", kind() if is_adam else kind(0.3, rho=0.75, momentum=0.9), 50.0)
+    other, _ = trained("other", kind(), 50.0)
     work = run_steps(tmp_path, source, {"restore": {"from": other}})
     tf.train.Checkpoint(w=weight, optimizer=ours).read(str(work.reference)).assert_consumed()
 
-    # After one step the momentum is the learning rate / sqrt(1 - rho). Adam's first moment is 5.
-    assert ours.variables[-1].numpy() == pytest.approx([0.2 if is_adam else 0.6], rel=1e-5)
+    # After one step the momentum is the learning rate / sqrt(1 - rho). Adam has 5, and SGD -5.
+    assert ours.variables[-1].numpy() == pytest.approx([momentum], rel=1e-5)
 
 
 def test_average_sums_wide_and_takes_the_newest_counter(tmp_path):

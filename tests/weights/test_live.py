@@ -103,6 +103,19 @@ def test_training_goes_on_exactly_after_a_transfer(library, kinds, name):
     assert unbuilt.iterations.numpy() == 4
 
 
+@each_family
+@pytest.mark.parametrize(("kind", "step"), [("RMSprop", -0.1), ("SGD", 0.0)])
+def test_a_momentum_crosses_only_to_an_optimizer_of_its_kind(library, kinds, kind, step):
+    """RMSprop's first step is 0.1 / sqrt(1 - 0.75), of which half goes on without a gradient."""
+    old, new = Net(1.0), Net(5.0)
+    optimizer = kinds.RMSprop(0.1, rho=0.75, momentum=0.5)
+    other = getattr(keras.optimizers, kind)(0.1, momentum=0.5)
+    push(optimizer, old.first, [10, 20])
+    transfer_weights(old, new, optimizer, other)
+    push(other, new.first, [0, 0])
+    np.testing.assert_allclose(new.first, [0.8 + step] * 2, rtol=1e-5)
+
+
 def test_dropout_draws_the_same_masks_after_a_transfer():
     model, moved = (dense(keras, 2, keras.layers.Dropout(0.5)) for _ in range(2))
     model(X, training=True)

@@ -104,9 +104,8 @@ def slots_of(optimizer: Any, variable: Any) -> dict[str, Any]:
         found = _legacy_slots(optimizer, variable)
     else:
         found = _listed_slots(optimizer, variable)
-    if type(optimizer).__name__ == "RMSprop" and "_momentums" in found:
-        found["momentum"] = found.pop("_momentums")  # Named like Adam's, but no first moment.
-    return {slots.slot_name(name): x for name, x in found.items() if isinstance(x, VARIABLES)}
+    others = {*found, *vars(optimizer)}
+    return {slots.slot_name(n, others): x for n, x in found.items() if isinstance(x, VARIABLES)}
 
 
 def progress_of(optimizer: Any) -> dict[str, Any]:

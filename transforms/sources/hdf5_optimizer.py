@@ -65,7 +65,8 @@ def _pairs(model: Any, stored: list[tuple[str, np.ndarray]]) -> list[tuple[Any, 
     held = [optimizers.slots_of(optimizer, weight) for weight in weights]
     count = sum(map(len, held))
     slots = stored[len(stored) - count :] if count < len(stored) else []
-    names = [slot_name(name.rpartition("/")[2].removesuffix(":0")) for name, _ in slots]
+    spellings = [name.rpartition("/")[2].removesuffix(":0") for name, _ in slots]
+    names = [slot_name(spelling, spellings) for spelling in spellings]
     if all(name in held[n % len(held)] for n, name in enumerate(names)):
         # Legacy optimizers store one slot for all weights, then the next.
         variables = [held[n % len(held)][name] for n, name in enumerate(names)]

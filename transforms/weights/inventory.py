@@ -111,7 +111,8 @@ def _named(checkpoint: Checkpoint) -> dict[str, Weight]:
         names = ("/".join(parts[start:]) for start in range(len(parts)))
         owner = next((n for n in names if n in tensors and tensors[n].shape == tensor.shape), None)
         if owner:
-            weights[key] = Weight(key, (), key, "slot", slot_name(last), owner)
+            others = ["rms"] if f"{front}/rms" in tensors else []
+            weights[key] = Weight(key, (), key, "slot", slot_name(last, others), owner)
         elif not tensor.shape and (within or _TF1_PROGRESS.fullmatch(key)):
             weights[key] = Weight(key, (), key, "optimizer", last)
         else:
@@ -171,8 +172,7 @@ class _Objects:
     ) -> Iterator[tuple[str, Role, str, str | None]]:
         """Each variable of the optimizer; a later entry for the same key knows more."""
         held = {k: n for k, n in self._children[optimizer].items() if n not in self._optimizers}
-        if "_average_gradients" in held and "_momentums" in held:
-            held["momentum"] = held.pop("_momentums")  # RMSprop's, which is no first moment.
+        spellings = {*held, *(slot.slot_name for slot in self._nodes[optimizer].slot_variables)}
         trained = self._items(held.pop("_trainable_variables", None))
         for index, key in self._items(held.pop("_variables", None)).items():
             yield key, "slot" if self._tensors[key].shape else "optimizer", index, None
@@ -182,13 +182,13 @@ class _Objects:
             for index, key in self._items(n).items():
                 if index.isdigit():
                     owner = trained.get(index) or self._owner_by_name(weights[key], weights)
-                    yield key, "slot", slot_name(name), owner
+                    yield key, "slot", slot_name(name, spellings), owner
                 else:
                     yield key, "optimizer", index, None
         for slot in self._nodes[optimizer].slot_variables:
             if slot_key := self._keys.get(slot.slot_variable_node_id):
                 owner = self._keys.get(slot.original_variable_node_id)
-                yield slot_key, "slot", slot_name(slot.slot_name), owner
+                yield slot_key, "slot", slot_name(slot.slot_name, spellings), owner
 
     def _items(self, n: int | None) -> dict[str, str]:
         """The keys of the variables that lie directly under a node."""
