@@ -235,6 +235,12 @@ def test_only_the_copies_that_fill_a_batch_are_padding(tmp_path, shape, x, paddi
     assert len(call.without_padding(call.inputs["x"])) == 3 - padding
 
 
+def test_an_input_without_a_batch_axis_hides_no_padding(tmp_path):
+    inputs = {"x": spec("f4", 4, 2), "w": spec("f4", 3)}
+    (batch,) = read_batches(npz(tmp_path, x=[[1, 2]], w=[[1, 2, 3]]), inputs)
+    assert (batch.inputs["x"].shape, batch.padding) == ((4, 2), 3)
+
+
 def test_slices_are_named_as_their_values_were_written(tmp_path):
     columns = {"rate": np.float32([0.1, 2, np.nan]), "town": ["a", "", "b"], "id": [[7], [8], [7]]}
     np.savez(tmp_path / "rows.npz", **columns)

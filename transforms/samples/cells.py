@@ -123,8 +123,9 @@ def cast(given: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     if lost.any():
         raise BadValue(f"{given[lost].flat[0]} does not fit {dtype_text(dtype)}")
     if given.dtype.kind == "f" and dtype.kind in "iu":
-        for large in given[np.abs(given) >= np.float64(_FLOAT_DIGITS_END)]:
-            raise BadValue(f"{large} {_LOST_DIGITS}")
+        large = given[np.abs(given) >= np.float64(_FLOAT_DIGITS_END)]
+        if large.size:
+            raise BadValue(f"{large[0]} {_LOST_DIGITS}")
     return result
 
 

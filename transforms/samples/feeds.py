@@ -290,7 +290,8 @@ class Feeder:
             inputs[name] = np.stack([row.arrays[name] for row in (*rows, *filler)])
         labels = _labels([row.label for row in rows]) if self._label else None
         # A whole input's first axis may be the batch's, and then no row is a mere copy.
-        padding = 0 if any(inputs[name].ndim for name in first.complete) else size - len(rows)
+        is_whole = any(inputs[name].shape[:1] == (size,) for name in first.complete)
+        padding = 0 if is_whole else size - len(rows)
         return Batch(inputs, labels, tuple(row.line for row in rows), padding)
 
 
