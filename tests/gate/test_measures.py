@@ -237,7 +237,26 @@ def test_many_large_amounts_hide_no_damage_to_the_rest(rows, large):
         fares = np.random.default_rng(seed).uniform(4, 12, (rows, 1)).astype(np.float32)
         fares[:large] *= 60
         assert judge("y", fares, fares * np.float32(1.02) + np.float32(0.5)).passed
-        assert "typical error" in judge("y", fares, fares + 20).failures[0]
+        assert "over 50% off" in judge("y", fares, fares + 20).failures[0]
+        if rows > 100:
+            fares[-2:] = [[0], [-5]]  # A free ride, and a refund.
+            assert "over 50% off" in judge("y", fares, fares + 20).failures[0]
+
+
+@pytest.mark.parametrize("precision", ROUNDINGS)
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda z: np.maximum(100 * z, 0.01),
+        lambda z: np.maximum(5000 * z, 1),
+        lambda z: np.logaddexp(0, 100 * z) + 1e-6,
+    ],
+    ids=["a cent", "a least price", "softplus"],
+)
+def test_amounts_with_a_floor_may_round(finish, precision):
+    for seed in SEEDS:
+        source, result = (finish(linear(1, seed, *r) - 0.3) for r in ([], [ROUNDINGS[precision]]))
+        assert judge("y", source, result, precision).failures == [], seed
 
 
 @pytest.mark.parametrize("rows", [4, 8, 50, 1000])

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from export_pipeline.transforms.gate.kinds import FEWEST_FEATURES
 from export_pipeline.transforms.gate.measures import Array, Finding, count, widened
 from export_pipeline.transforms.gate.profile import Profile
 
@@ -16,7 +15,7 @@ _NEGLIGIBLE = 1e-5
 _ROWS_FOR_A_SIZE, _ROWS_FOR_A_SPREAD = 4, 16
 _LEAST_CHANCE = 0.02
 """A probability is judged against at least this much: nobody sees 1e-9 double."""
-_SCALE_OVER_MIDDLE = 5
+_OF_ONE_SIGN = 0.95
 
 
 class Difference:
@@ -85,11 +84,6 @@ class Spreads:
         is_judged_by_spread = varies & are_real_rows & (known >= _ROWS_FOR_A_SPREAD)
         # Rounding grows with a value's size, so a size far above the spread buys some room.
         scales = np.where(is_judged_by_spread, np.clip(sizes / 4, spreads, 4 * spreads), sizes)
-        # An amount that is far off its own size shows, however many large ones widen the spread.
-        is_amount = ~((sample <= 0).any(axis=0) & (sample >= 0).any(axis=0))
-        is_amount &= known > np.log2(len(known))  # With fewer rows, some keep one sign by chance.
-        most = np.maximum(_SCALE_OVER_MIDDLE * abs(self.centres), _LEAST_CHANCE * scales.clip(0, 1))
-        scales = np.where(is_amount, np.minimum(scales, most), scales)
         says_little = (
             (~is_known & ((self.centres == 0) | (not is_known.any())))
             | (sizes < _negligible(peak))
@@ -148,38 +142,63 @@ class ColumnErrors:
 class SmallColumns:
     """The worst error in columns with too few values for a spread, as a share of their largest.
 
-    Most are barely active units, which round as their neighbours do. One is a quantity of its own
-    if it is far too small for that, or if the result fills its zeros, which no rounding does.
+    Most are barely active units, which round as their neighbours do. One that is far too small for
+    that is a quantity of its own.
     """
 
     def __init__(self, profile: Profile, spreads: Spreads, limit: float) -> None:
         self._profile, self._limit = profile, _WORST_OVER_TYPICAL * limit
         self._width, self._columns = len(spreads.scales), np.flatnonzero(spreads.is_borrowed)
         self._scales, self._least = spreads.scales[self._columns], _negligible(profile.peak)
-        self._peaks, self._worst, self._active, self._filled = np.zeros((4, len(self._columns)))
-        self._rows = 0
+        self._peaks, self._worst, self._active = np.zeros((3, len(self._columns)))
 
     def add(self, source: Array, result: Array) -> None:
         source, result = (self._profile.table(a)[:, self._columns] for a in (source, result))
         source = self._profile.ordinary(source)
         sizes, gaps = (np.nan_to_num(np.abs(a)) for a in (source, result - source))
-        self._rows += len(source)
         self._peaks = np.maximum(self._peaks, sizes.max(axis=0))
         self._worst = np.maximum(self._worst, gaps.max(axis=0))
         self._active += (sizes > self._least).sum(axis=0)
-        self._filled += ((source == 0) & (gaps > self._least)).sum(axis=0)
 
     def findings(self) -> Iterator[Finding]:
         # A unit's value is under a share s of the scale at most about 10 s of the time.
         by_chance = self._width * np.minimum(10 * self._peaks / self._scales, 1) ** self._active
-        is_own = by_chance < 0.01
-        if self._width < FEWEST_FEATURES and self._rows >= _ROWS_FOR_A_SPREAD:
-            is_own |= self._filled > self._rows / 2
-        if is_own.any():
+        if (is_own := by_chance < 0.01).any():
             errors = is_own * self._worst / np.maximum(self._peaks, self._least)
             error, column = float(errors.max()), self._columns[errors.argmax()]
             text = f"has an error of {error:.3g} times the largest value in column {column}"
             yield Finding("small_column_error", error, self._limit, "max_error", text)
+
+
+class Amounts:
+    """In columns of one sign, the share of rows that are far off their own size.
+
+    A price that doubles in most rows is damage, however many large ones widen the spread.
+    """
+
+    def __init__(self, profile: Profile, spreads: Spreads, limit: float) -> None:
+        self._profile, self._far = profile, _WORST_OVER_TYPICAL * limit
+        self._unseen = _LEAST_CHANCE * np.minimum(spreads.scales, 1)
+        self._rows, self._positive, self._negative, self._off = np.zeros((4, len(self._unseen)))
+
+    def add(self, source: Array, result: Array) -> None:
+        source, result = map(self._profile.table, (source, result))
+        source = self._profile.ordinary(source)
+        allowed = np.maximum(self._far * np.abs(source), self._unseen)
+        self._rows += (~np.isnan(source)).sum(axis=0)
+        self._positive += (source > 0).sum(axis=0)
+        self._negative += (source < 0).sum(axis=0)
+        self._off += (np.abs(result - source) > allowed).sum(axis=0)
+
+    def findings(self) -> Iterator[Finding]:
+        is_amount = np.minimum(self._positive, self._negative) <= (1 - _OF_ONE_SIGN) * self._rows
+        # In fewer rows, some column keeps its sign and lies near zero by chance.
+        is_amount &= self._rows >= _ROWS_FOR_A_SIZE + 2 * np.log2(len(self._rows))
+        if is_amount.any():
+            shares = is_amount * self._off / np.maximum(self._rows, 1)
+            text = f"is over {self._far:.0%} off in a share of {shares.max():.3g} of the rows"
+            text += f" of column {shares.argmax()}" * (len(shares) > 1)
+            yield Finding("rows_far_off", float(shares.max()), 0.5, "max_error", text)
 
 
 class Cosines:

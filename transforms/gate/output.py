@@ -24,7 +24,13 @@ from export_pipeline.transforms.gate.kinds import (
 )
 from export_pipeline.transforms.gate.limits import Limits, for_output
 from export_pipeline.transforms.gate.measures import Array, class_scores
-from export_pipeline.transforms.gate.numeric import ColumnErrors, Cosines, SmallColumns, Spreads
+from export_pipeline.transforms.gate.numeric import (
+    Amounts,
+    ColumnErrors,
+    Cosines,
+    SmallColumns,
+    Spreads,
+)
 from export_pipeline.transforms.gate.profile import Profile
 from export_pipeline.transforms.text import output_name
 
@@ -115,7 +121,7 @@ class Output:
             (sample == np.round(sample)).all(axis=0) & (np.ptp(sample, axis=0) > 0)
         )
 
-    def errors(self) -> Iterator[ColumnErrors | SmallColumns | Cosines]:
+    def errors(self) -> Iterator[Amounts | ColumnErrors | Cosines | SmallColumns]:
         profile, limit = self.profile, self.limits.typical_error
         if not self.has_error or not profile.peak or not profile.sample.size:
             return
@@ -126,6 +132,9 @@ class Output:
             yield ColumnErrors(profile, self._spreads, limit, has_worst=self.kind == "values")
             if self.kind == "values" and self._spreads.is_borrowed.any():
                 yield SmallColumns(profile, self._spreads, limit)
+            # Among many features, one may well sit near zero in most rows, as for padding.
+            if self.kind == "values" and len(self._spreads.scales) < FEWEST_FEATURES:
+                yield Amounts(profile, self._spreads, limit)
 
     def class_name(self, value: Any, rank: int) -> str:
         """Any other value might be one of the samples', which the model only passes on."""
