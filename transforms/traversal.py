@@ -27,7 +27,7 @@ def reachable(
             pending.extend(neighbours(item))
 
 
-def map_leaves(value: Any, kind: type[T], change: Callable[[T], Any]) -> Any:
+def map_leaves(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     """A copy of nested dicts and lists, with one kind of value changed. Tuples become lists."""
     if isinstance(value, dict):
         return {key: map_leaves(item, kind, change) for key, item in value.items()}

@@ -255,7 +255,10 @@ def test_many_large_amounts_hide_no_damage_to_the_rest(rows, large):
 )
 def test_amounts_with_a_floor_may_round(finish, precision):
     for seed in SEEDS:
-        source, result = (finish(linear(1, seed, *r) - 0.3) for r in ([], [ROUNDINGS[precision]]))
+        source, result = (
+            finish(linear(1, seed, *r) - 0.3).astype(np.float32)
+            for r in ([], [ROUNDINGS[precision]])
+        )
         assert judge("y", source, result, precision).failures == [], seed
 
 

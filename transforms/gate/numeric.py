@@ -197,7 +197,7 @@ class Amounts:
         if is_amount.any():
             shares = is_amount * self._off / np.maximum(self._rows, 1)
             text = f"is over {self._far:.0%} off in a share of {shares.max():.3g} of the rows"
-            text += f" of column {shares.argmax()}" * (len(shares) > 1)
+            text += f" in column {shares.argmax()}" * (len(shares) > 1)
             yield Finding("rows_far_off", float(shares.max()), 0.5, "max_error", text)
 
 
