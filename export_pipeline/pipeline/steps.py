@@ -25,6 +25,7 @@ from export_pipeline.plan.identity import FILES_READ
 from export_pipeline.plan.job import Job
 from export_pipeline.plan.trained_with import check_transform
 from export_pipeline.plan.unchanged import judge
+from export_pipeline.report.file import is_page
 from export_pipeline.stages.work import Work
 from export_pipeline.transforms.errors import ExportError, Refused
 from export_pipeline.transforms.precisions import precision_named
@@ -44,6 +45,8 @@ class Step:
     name: str
     function: str | None
     """The `module:function` that a child process runs, unless it needs a model in our memory."""
+    arguments: Callable[[Job], tuple[object, ...]] = lambda job: ()
+    """What it takes after the work and its folder."""
     then: Callable[[Job, WorkerFiles], Job] = lambda job, worker: job
     """What this process does afterwards."""
     wanted: Callable[[Job], object] = lambda job: True
@@ -102,13 +105,14 @@ class Step:
         """Returns the new work, and the parts of its messages that may quote rows."""
         assert self.function
         limit, source = job.settings.timeout, job.settings.source
-        call = (self.function, work, worker.new_folder(self.name))
+        arguments = (work, worker.new_folder(self.name), *self.arguments(job))
         if isinstance(source, InMemory) and self.calls_builder(work):
-            return call_noting_quotes(*call)
+            return call_noting_quotes(self.function, *arguments)
         try:
             return run_in_child(
                 NOTING_QUOTES,
-                *call,
+                self.function,
+                *arguments,
                 timeout=None if limit is None else limit - job.seconds,
                 import_path=worker.import_path() if self.calls_builder(work) else (),
                 off_limits=job.run_options.callers_files,
@@ -257,6 +261,7 @@ STEPS = (
     Step(
         "measure",
         "export_pipeline.stages.measure:measure",
+        arguments=lambda job: (is_page(job.run_options.report),),
         then=_add_figures,
         wanted=lambda job: job.run_options.report and job.work.result,
         loads_model=lambda work: work.settings.verify != "none",

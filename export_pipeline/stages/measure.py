@@ -1,4 +1,4 @@
-"""The measure stage: figures that only the report shows. It reads the weights twice more."""
+"""The measure stage: figures that only the report shows."""
 
 import contextlib
 import functools
@@ -23,15 +23,20 @@ _MOST_HISTOGRAMS = 8
 _MOST_BINS = 48
 
 
-def measure(work: Work, folder: Path) -> Work:
-    """Notes `figures`: the hand-over, each tensor's name and error, and the largest histograms."""
+def measure(work: Work, folder: Path, with_tensors: bool = True) -> Work:
+    """Notes `figures`: the hand-over, each tensor's name and error, and the largest histograms.
+
+    Only a page shows the tensors' figures, for which the weights are read twice more.
+    """
     figures, gate = {}, work.notes.get("gate", {})
     has_passed = gate.get("loaders") and "failures" not in gate
     if work.result and has_passed and not work.settings.to_train_on:
         with contextlib.suppress(ExportError):
             setup = replace(server_setup(work.settings), xla=True, batching=False)
             figures["handover"] = hand_over(SavedModel(work.result), work.settings.name, setup)
-    return work.with_notes(figures=figures | _tensor_figures(work))
+    if with_tensors:
+        figures |= _tensor_figures(work)
+    return work.with_notes(figures=figures)
 
 
 def _tensor_figures(work: Work) -> dict[str, Any]:
