@@ -6,7 +6,7 @@ import importlib.util
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
@@ -24,7 +24,7 @@ _LOCAL_RUNNER = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
 _DASK_RUNNER = "apache_beam.runners.dask.dask_runner.DaskRunner"  # Beam has no short name for it.
 _LOCAL_NAMES = ("direct", "switchingdirect", "fnapi")
 _SECONDS_TO_CANCEL = 30
-_SECONDS_BETWEEN_POLLS = 0.5
+_SECONDS_BETWEEN_POLLS = 1.0
 
 
 class _Parser(argparse.ArgumentParser):
@@ -100,17 +100,14 @@ class Runner:
 
     def run(self, pipeline: "beam.Pipeline") -> None:
         """Runs a pipeline to its end, or until Ctrl-C cancels it."""
-        with self.running(pipeline) as ended:
-            # Python acts on a signal that reached another thread only once this one wakes.
-            while not wait([ended], _SECONDS_BETWEEN_POLLS).done:
-                pass
-            ended.result()
+        self.outcome(pipeline).result()
 
-    @contextlib.contextmanager
-    def running(self, pipeline: "beam.Pipeline") -> Iterator[Future[None]]:
-        """Runs a pipeline on a thread of its own, and cancels it if the block is left early.
+    def outcome(
+        self, pipeline: "beam.Pipeline", meanwhile: Callable[[], None] = lambda: None
+    ) -> Future[None]:
+        """Like `run`, but returns how it ended. It calls `meanwhile` about once a second.
 
-        A remote job outlives its launcher, and goes on billing.
+        An error here cancels the job: a remote one outlives its launcher, and goes on billing.
         """
         submitted, ended = Future[Any](), Future[None]()
 
@@ -123,7 +120,10 @@ class Runner:
 
         try:
             _in_background(follow, ended)
-            yield ended
+            # Python acts on a signal that reached another thread only once this one wakes.
+            while not wait([ended], _SECONDS_BETWEEN_POLLS).done:
+                meanwhile()
+            return ended
         finally:
             if self.kind != "local" and not ended.done() and (problem := _cancel(submitted, ended)):
                 print(

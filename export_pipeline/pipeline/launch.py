@@ -1,6 +1,5 @@
 """Runs planned jobs, on a Beam runner or in this thread, and gathers their results."""
 
-import concurrent.futures
 import contextlib
 import uuid
 from collections.abc import Callable, Sequence
@@ -16,8 +15,6 @@ from export_pipeline.plan.result import Result, Watcher
 from export_pipeline.runners import Runner
 from export_pipeline.transforms.errors import ExportError, UsageError, brief
 from export_pipeline.versions.scratch import scratch_area
-
-_SECONDS_BETWEEN_POLLS = 1.0
 
 
 def launch(
@@ -101,10 +98,7 @@ def _pipeline_of(jobs: Sequence[Job], runner: Runner) -> tuple[Any, Sequence[Job
 
 
 def _run(pipeline: Any, runner: Runner, meanwhile: Callable[[], None] = lambda: None) -> None:
-    with runner.running(pipeline) as ended:
-        while not concurrent.futures.wait([ended], _SECONDS_BETWEEN_POLLS).done:
-            meanwhile()
-    if error := ended.exception():
+    if error := runner.outcome(pipeline, meanwhile).exception():
         debugging.show_traceback(error)
         raise ExportError(
             f"{runner.name} failed: {brief(error).rstrip('.')}. Check that it can be reached and "
