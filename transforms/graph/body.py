@@ -126,16 +126,20 @@ class Body:
 
     def shape(self, ref: Ref) -> tuple[int | None, ...] | None:
         """As recorded when the model was saved. None if not even the rank is known."""
+        shapes = (one for one in self.shape_records(ref) if not one.unknown_rank)
+        return next((tuple(tf.TensorShape(one)) for one in shapes), None)
+
+    def shape_records(self, ref: Ref, keys: Iterable[str] = ("_output_shapes",)) -> list[Any]:
+        """The protos that hold a tensor's shape. Those of a node lie in its attributes `keys`."""
         records = []
         if node := self.nodes.get(ref.node):
-            records = [(node.attr.get("_output_shapes"), ref.output)]
+            records = [(node.attr.get(key), ref.output) for key in keys]
         elif self.function:
             position = self.position_of(ref.node)
             if position in self.function.arg_attr:
                 records = [(self.function.arg_attr[position].attr.get("_output_shapes"), 0)]
             records.append((self.function.attr.get("_input_shapes"), position))
-        shapes = (one for record, at in records if record for one in record.list.shape[at : at + 1])
-        return next((tuple(tf.TensorShape(one)) for one in shapes if not one.unknown_rank), None)
+        return [one for record, at in records if record for one in record.list.shape[at : at + 1]]
 
     def constant(self, ref: Ref) -> np.ndarray | None:
         """The tensor's value, if it is a constant of this body (through any `Identity`)."""

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.tensor_shape_pb2 import TensorShapeProto
 
@@ -57,17 +56,8 @@ def set_input_type(body: Body, node: NodeDef, position: int, dtype: tf.DType) ->
 
 def set_shape(body: Body, ref: Ref, shape: TensorShapeProto) -> None:
     """Overwrites what shape inference recorded. Loaders reject a record that disagrees."""
-    records: list[tuple[AttrValue | None, int]] = []
-    if node := body.nodes.get(ref.node):
-        records = [(node.attr.get(key), ref.output) for key in ("_output_shapes", "output_shapes")]
-    elif body.function:
-        position = body.position_of(ref.node)
-        records = [(body.function.attr.get("_input_shapes"), position)]
-        if position in body.function.arg_attr:
-            records.append((body.function.arg_attr[position].attr.get("_output_shapes"), 0))
-    for record, position in records:
-        if record and position < len(record.list.shape):
-            record.list.shape[position].CopyFrom(shape)
+    for record in body.shape_records(ref, ("_output_shapes", "output_shapes")):
+        record.CopyFrom(shape)
 
 
 def reconcile(body: Body) -> None:

@@ -123,9 +123,8 @@ def _find(top: Body, name: str, file: Path) -> Ref:
 
 def _describe(top: Body, ref: Ref) -> TensorInfo:
     node = top.nodes[ref.node]
-    shapes = ops.attr(node, "_output_shapes").list.shape
-    if ref.output < len(shapes):
-        shape = shapes[ref.output]
+    if shapes := top.shape_records(ref):
+        shape = shapes[0]
     else:
         shape = ops.attr(node, "shape").shape if "shape" in node.attr else {"unknown_rank": True}
     dtype = top.dtype(ref)

@@ -11,7 +11,6 @@ from typing import Any
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from export_pipeline.transforms.graph import ops
 from export_pipeline.transforms.graph.body import Ref
 from export_pipeline.transforms.graph.flow import GATHERS, VARIABLES, Flows, Place, Use
 from export_pipeline.transforms.graph.origins import origins
@@ -107,7 +106,7 @@ class InputUsages:
             elif node.op == "Const":
                 shapes = [node.attr["value"].tensor.tensor_shape]
             else:
-                shapes = ops.attr(node, "_output_shapes").list.shape[ref.output :]
+                shapes = body.shape_records(ref)
             if axis and shapes and -len(shapes[0].dim) <= axis[0] < len(shapes[0].dim):
                 yield max(shapes[0].dim[axis[0]].size, 0)
 
