@@ -27,6 +27,19 @@ def reachable(
             pending.extend(neighbours(item))
 
 
+def tied_groups(pairs: Iterable[tuple[T, T]]) -> Iterator[list[T]]:
+    """The items, in the groups that these pairs join."""
+    ties = collections.defaultdict(list)
+    for one, other in pairs:
+        ties[one].append(other)
+        ties[other].append(one)
+    done: set[T] = set()
+    for item in ties:
+        if item not in done:
+            done.update(group := list(reachable([item], ties.__getitem__)))
+            yield group
+
+
 def map_leaves(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     """A copy of nested dicts and lists, with one kind of value changed. Tuples become lists."""
     if isinstance(value, dict):

@@ -17,7 +17,7 @@ from export_pipeline.transforms.precision.hard_rows import HardRows, Request
 from export_pipeline.transforms.precision.plan import Plan
 from export_pipeline.transforms.precision.port import Port
 from export_pipeline.transforms.precision.ranking import Ranking
-from export_pipeline.transforms.precision.trials import ask, is_by_row, some_rows, tried
+from export_pipeline.transforms.precision.trials import ask, is_by_row, tried
 from export_pipeline.transforms.precision.upgrades import (
     Upgrade,
     add_upgrades,
@@ -166,4 +166,4 @@ def _attempt(result: ModelRunner, call: Call) -> Outcome:
 def _halves(call: Call, signatures: set[str], source: ModelRunner) -> list[Call]:
     if call.signature not in signatures or not is_by_row(call, source):
         return [call]
-    return [some_rows(call, slice(call.rows // 2)), some_rows(call, slice(call.rows // 2, None))]
+    return [call.some_rows(slice(call.rows // 2)), call.some_rows(slice(call.rows // 2, None))]

@@ -1,11 +1,9 @@
 """Deciding what a port does. Nothing is changed or written here."""
 
-import collections
 import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import TypeVar
 
 import ml_dtypes
 import tensorflow as tf
@@ -28,9 +26,8 @@ from export_pipeline.transforms.precision.usage import HALVES, WeightUsage, gath
 from export_pipeline.transforms.precisions import precision_named
 from export_pipeline.transforms.savedmodel.draft import Draft
 from export_pipeline.transforms.savedmodel.state import Variable
-from export_pipeline.transforms.traversal import reachable
+from export_pipeline.transforms.traversal import tied_groups
 
-T = TypeVar("T")
 Choice = tuple[str, str]
 """A storage type, and why it was chosen."""
 
@@ -243,16 +240,3 @@ class PrecisionPlanner:
     def _warnings(self) -> Iterator[str]:
         for pattern in self.keep.unused():
             yield f"keep_float32 has {pattern!r}, which matches no weight or op."
-
-
-def tied_groups(pairs: Iterable[tuple[T, T]]) -> Iterator[list[T]]:
-    """The items, in the groups that these pairs join."""
-    ties = collections.defaultdict(list)
-    for one, other in pairs:
-        ties[one].append(other)
-        ties[other].append(one)
-    done: set[T] = set()
-    for item in ties:
-        if item not in done:
-            done.update(group := list(reachable([item], ties.__getitem__)))
-            yield group

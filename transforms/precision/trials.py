@@ -3,7 +3,6 @@
 import contextlib
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from export_pipeline.transforms.precision.apply import apply_plan
@@ -48,13 +47,4 @@ def is_by_row(call: Call, source: ModelRunner) -> bool:
         and not call.padding
         and all(array.shape[:1] == (call.rows,) for array in call.inputs.values())
         and not any(endpoint.shape and endpoint.shape[0] for endpoint in inputs.values())
-    )
-
-
-def some_rows(call: Call, rows: slice) -> Call:
-    return replace(
-        call,
-        inputs={name: array[rows] for name, array in call.inputs.items()},
-        labels=None if call.labels is None else call.labels[rows],
-        rows=len(range(call.rows)[rows]),
     )

@@ -1,7 +1,7 @@
 """A request to a model."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from numpy.typing import NDArray
 
@@ -32,6 +32,15 @@ class Call:
     def form(self) -> object:
         """Equal for calls that are the same amount of work."""
         return self.signature, tuple(array.shape for array in self.inputs.values())
+
+    def some_rows(self, rows: slice) -> Self:
+        """For a call whose every input has the rows as its first axis."""
+        return replace(
+            self,
+            inputs={name: array[rows] for name, array in self.inputs.items()},
+            labels=None if self.labels is None else self.labels[rows],
+            rows=len(range(self.rows)[rows]),
+        )
 
     def without_padding(self, output: NDArray[Any]) -> NDArray[Any]:
         is_padded = self.padding and output.shape[:1] == (self.rows + self.padding,)

@@ -72,8 +72,7 @@ def _answers(calls: Iterable[Call], runner: ModelRunner) -> Iterator[tuple[Call,
             yield call, answer
             continue
         for row in range(len(labels)):
-            inputs = {name: array[row : row + 1] for name, array in call.inputs.items()}
-            single = replace(call, inputs=inputs, labels=labels[row : row + 1], rows=1)
+            single = call.some_rows(slice(row, row + 1))
             yield single, runner.attempt(single)
 
 

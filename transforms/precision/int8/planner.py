@@ -20,8 +20,9 @@ from export_pipeline.transforms.precision.int8.grids import (
 from export_pipeline.transforms.precision.int8.layers import Found
 from export_pipeline.transforms.precision.int8.plan import GELUS, Grid, Layer, LayerPlan, Site
 from export_pipeline.transforms.precision.plan import OpPlan, Plan
-from export_pipeline.transforms.precision.planner import PrecisionPlanner, tied_groups
+from export_pipeline.transforms.precision.planner import PrecisionPlanner
 from export_pipeline.transforms.precision.upgrades import Option, Upgrade, best_of
+from export_pipeline.transforms.traversal import tied_groups
 
 PRECISION = "mixed_int8"
 FIXED, BY_ROW, FLOAT = "fixed scales", "run-time scales", "float32"

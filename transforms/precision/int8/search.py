@@ -17,7 +17,7 @@ from export_pipeline.transforms.precision.int8.planner import FLOAT, Int8Planner
 from export_pipeline.transforms.precision.plan import OpPlan, Plan
 from export_pipeline.transforms.precision.planner import PrecisionPlanner
 from export_pipeline.transforms.precision.port import Port
-from export_pipeline.transforms.precision.trials import ask, is_by_row, some_rows, tried
+from export_pipeline.transforms.precision.trials import ask, is_by_row, tried
 from export_pipeline.transforms.precision.upgrades import Upgrade, add_upgrades, rank_upgrades
 from export_pipeline.transforms.runtime.call import Call
 from export_pipeline.transforms.runtime.runner import ModelRunner, first_error
@@ -127,7 +127,7 @@ def _halves(calls: Sequence[Call], source: ModelRunner) -> tuple[Spool[Call], Sp
             # Calibration checks its ranges across requests, so even one batch must give two.
             parts = (0, slice(0, None, 4)), (0, slice(2, None, 4)), (1, slice(1, None, 2))
             for half, part in parts:
-                if (some := some_rows(call, part)).rows:
+                if (some := call.some_rows(part)).rows:
                     halves[half].append(some)
         else:
             halves[turns[call.signature] % 2].append(call)
