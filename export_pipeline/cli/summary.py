@@ -96,8 +96,12 @@ def _checked(gate: Json) -> str:
     loaders = f"in the {' and '.join(names)} loader{'s' * (len(names) > 1)}"
     if gate["mode"] == "load" or not gate.get("rows"):
         return f"loads {loaders}"
-    kind = "generated" if gate["inputs"] == "generated" else "sample"
-    return f"passed on {gate['rows']} {kind} row{'s' * (gate['rows'] > 1)}, {loaders}"
+    return f"passed on {rows_checked(gate)}, {loaders}"
+
+
+def rows_checked(gate: Json) -> str:
+    kind = "sample" if gate["inputs"] == "samples" else "generated"
+    return f"{gate['rows']} {kind} row{'s' * (gate['rows'] != 1)}"
 
 
 def _worst(gate: Json, figure: str, shown: str) -> str:

@@ -3,7 +3,7 @@
 import argparse
 
 from export_pipeline.cli import terminal
-from export_pipeline.cli.summary import print_quality
+from export_pipeline.cli.summary import print_quality, rows_checked
 from export_pipeline.config.flags import add_setting_flags, settings_in
 from export_pipeline.report import figures
 from export_pipeline.report.figures import Json
@@ -83,5 +83,4 @@ def _print_figures(gate: Json) -> None:
 def _basis(gate: Json) -> str:
     if gate["mode"] != "outputs":
         return f"with --verify={gate['mode']}: no answers were compared"
-    kind = "sample" if gate["inputs"] == "samples" else "generated"
-    return f"on {figures.counted(gate['rows'], f'{kind} row')}"
+    return f"on {rows_checked(gate)}"
