@@ -36,6 +36,7 @@ from export_pipeline.transforms.text import output_name
 
 _ROOM = 5
 """A list's last item, or a vector's largest, has a near tie far more often than a top class has."""
+_ROUND_WIDTH = 32
 _LARGEST_CLASS_NUMBER = 1000
 
 
@@ -107,7 +108,7 @@ class Output:
 
     def possible_limit(self, places: int) -> float:
         """For `possible_decisions`. Embeddings come in round widths, and decide nothing."""
-        if self.profile.columns % FEWEST_FEATURES:
+        if self.profile.columns % _ROUND_WIDTH:
             return self.limits.default_agreement
         return min(self._roomy_agreement, (places - 1) / places)
 
@@ -127,14 +128,16 @@ class Output:
             return
         if self.kind == "embedding":
             yield Cosines(profile, limit)
-        # Of many classes most are near zero, where their own spread means nothing.
-        elif self.kind != "probabilities" or profile.columns <= 2:
-            yield ColumnErrors(profile, self._spreads, limit, has_worst=self.kind == "values")
-            if self.kind == "values" and self._spreads.is_borrowed.any():
+        elif self.kind == "values":
+            yield ColumnErrors(profile, self._spreads, limit, has_worst=True)
+            if self._spreads.is_borrowed.any():
                 yield SmallColumns(profile, self._spreads, limit)
             # Among many features, one may well sit near zero in most rows, as for padding.
-            if self.kind == "values" and len(self._spreads.scales) < FEWEST_FEATURES:
+            if len(self._spreads.scales) < FEWEST_FEATURES:
                 yield Amounts(profile, self._spreads, limit)
+        # Of many classes most are near zero, where their own spread means nothing.
+        elif self.kind != "probabilities" or profile.columns <= 2:
+            yield ColumnErrors(profile, self._spreads, limit, has_worst=False)
 
     def class_name(self, value: Any, rank: int) -> str:
         """Any other value might be one of the samples', which the model only passes on."""

@@ -131,9 +131,10 @@ class Tally:
             if self._keeps_every_class and all(one.excess <= 1 for one in findings):
                 yield from self._decisions.lost_class(output.class_name)
         if self._possible and self._possible.total and "min_agreement" not in output.loose:
-            name, limit = "top_classes", output.possible_limit(self._possible.total)
             if self._id_columns.size:
                 name, limit = "equal_ids", limits.default_agreement
+            else:
+                name, limit = "top_classes", output.possible_limit(self._possible.total)
             yield _agreement(name, self._possible, limit, "max_error")
 
     def _complaint(self, failed: list[Finding], is_main: bool) -> str:
