@@ -142,6 +142,15 @@ def test_a_half_model_becomes_float32(tmp_path, dtype):
     assert_answers(tmp_path / "b", X, X @ narrow.astype(np.float32) / 2, 1e-5)
 
 
+def port_to_float32(folder, serve, x, is_tf2):
+    """Saves `serve` as `a`, and ports that to `b`."""
+    if is_tf2:
+        save(folder / "a", lambda _, x: serve(x), x)
+    else:
+        save_tf1(folder / "a", serve, x)
+    port_model(folder / "a", folder / "b", "float32")
+
+
 @pytest.mark.parametrize("is_tf2", [False, True])
 def test_half_signatures_and_bit_patterns_are_kept(tmp_path, is_tf2):
     def serve(x):
@@ -149,11 +158,7 @@ def test_half_signatures_and_bit_patterns_are_kept(tmp_path, is_tf2):
         return x @ W.astype(np.float16) + one
 
     x = X.astype(np.float16)
-    if is_tf2:
-        save(tmp_path / "a", lambda _, x: serve(x), x)
-    else:
-        save_tf1(tmp_path / "a", serve, x)
-    port_model(tmp_path / "a", tmp_path / "b", "float32")
+    port_to_float32(tmp_path, serve, x, is_tf2)
     assert served_types(tmp_path / "b")["MatMul"] == ["float32"]
     signature = SavedModel(tmp_path / "b").signatures["serving_default"]
     assert signature.inputs["x"].dtype == signature.outputs["y"].dtype == tf.float16
@@ -172,11 +177,7 @@ def test_sparse_and_ragged_outputs_keep_their_half_values(tmp_path, pack, is_tf2
     def serve(x):
         return pack(tf.cast(x, tf.float16) @ W.astype(np.float16))
 
-    if is_tf2:
-        save(tmp_path / "a", lambda _, x: serve(x), X)
-    else:
-        save_tf1(tmp_path / "a", serve, X)
-    port_model(tmp_path / "a", tmp_path / "b", "float32")
+    port_to_float32(tmp_path, serve, X, is_tf2)
     assert served_types(tmp_path / "b")["MatMul"] == ["float32"]
     got = tf.saved_model.load(tmp_path / "b").signatures["serving_default"](x=X)["y"].values
     assert got.dtype == tf.float16
