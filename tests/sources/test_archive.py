@@ -83,7 +83,9 @@ def test_the_one_model_is_found(tmp_path, pack, files, kind, found):
 
 
 @pytest.mark.parametrize(
-    "content", [tar({"g": GRAPH}, how) for how in ("", "bz2", "xz")] + [gzip.compress(GRAPH)]
+    "content",
+    [tar({"g": GRAPH}, how) for how in ("", "bz2", "xz")] + [gzip.compress(GRAPH)],
+    ids=["tar", "bz2", "xz", "gzip"],  # gzip's bytes hold the time, and workers must agree on ids.
 )
 def test_each_compression_is_known_by_its_content(tmp_path, content):
     assert unpacked(tmp_path, content).path.read_bytes() == GRAPH
